@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxkern LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+find_path(JAXLIB_DIR include/xla/ffi/api/ffi.h PATH_SUFFIXES jaxlib REQUIRED NO_CACHE)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import runpy, sys; print(runpy.run_path(sys.argv[1])['_version'], end='')"
+          "${JAXLIB_DIR}/version.py"
+  OUTPUT_VARIABLE JAXLIB_VERSION COMMAND_ERROR_IS_FATAL ANY)
+
+# Each op's handlers are compiled into both modules, and its kernels into one.
+file(GLOB HANDLERS CONFIGURE_DEPENDS cpp/*/handlers.cc)
+file(GLOB CPU_KERNELS CONFIGURE_DEPENDS cpp/*/cpu*.cc)
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS cpp/*/*.cu)
+
+function(add_native_module name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${HANDLERS} ${ARGN})
+  target_include_directories(${name} PRIVATE cpp)
+  target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxkern)
+endfunction()
+
+add_native_module(_cpu cpp/module_cpu.cc ${CPU_KERNELS})
+target_compile_definitions(_cpu PRIVATE JAXKERN_JAXLIB_VERSION="${JAXLIB_VERSION}")
+# These let loops with selects and square roots vectorise. None changes a result.
+target_compile_options(_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math)
+
+if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
+  # The compiler from the build requirements comes first; without build isolation, the system's.
+  find_program(CMAKE_CUDA_COMPILER nvcc PATH_SUFFIXES nvidia/cu13/bin PATHS /usr/local/cuda/bin
+               REQUIRED)
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN_DIR)
+  string(APPEND CMAKE_CUDA_FLAGS " -L\"${CUDA_BIN_DIR}/../lib\"")  # the wheel has no lib64
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code serves its whole generation, and Hopper's PTX serves the rest.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 100-real 120-real)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+
+  add_native_module(_cuda cpp/module_cuda.cc ${CUDA_KERNELS})
+  target_compile_definitions(_cuda PRIVATE JAXKERN_CUDA)
+  target_compile_options(_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --compress-mode=size>)
+endif()

@@ -1,0 +1,104 @@
+"""How the benchmarks time a function and print what they find."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Timer = Callable[[int], float]
+"""Makes a number of calls, waits for the device, and returns the seconds that passed."""
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def random(shape: Sequence[int], dtype: Any = jnp.bfloat16, seed: int = 0) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+
+
+def slope(timer: Timer, seconds: float = 0.02, repeats: int = 5) -> float:
+    """Microseconds a call, as the slope between a short and a long run, so fixed costs cancel."""
+    timer(2)
+    calls = max(1, min(2000, round(seconds / 4 / (timer(2) / 2))))
+    slopes = [(timer(4 * calls) - timer(calls)) / (3 * calls) for _ in range(repeats)]
+    return statistics.median(slopes) * 1e6
+
+
+def back_to_back(function: Callable[..., Any], *args: Any, donate: bool = False) -> float:
+    """Microseconds a call of a jitted function. With `donate`, its result is its next `args[0]`."""
+    compiled = jax.jit(function, donate_argnums=(0,) if donate else ()).lower(*args).compile()
+    first, *rest = args
+    first = jnp.copy(first) if donate else first
+
+    def timer(calls: int) -> float:
+        nonlocal first
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = compiled(first, *rest)
+            if donate:
+                first = result
+            if not on_gpu():
+                jax.block_until_ready(result)  # the CPU would run independent calls side by side
+        jax.block_until_ready(result)
+        return time.perf_counter() - start
+
+    return slope(timer, 0.02 if on_gpu() else 0.1)
+
+
+def per_step(step: Callable[..., Any], carry: Any, *args: Any, unroll: int = 32) -> float:
+    """Microseconds a step of a compiled loop of `carry = step(carry, *args)`.
+
+    The body holds `unroll` steps, as a model's holds many ops, so that the loop's own cost is
+    spread thin. Barriers keep XLA from fusing steps or hoisting work on `args` out of the loop.
+    """
+
+    def body(_: Any, state: Any) -> Any:
+        for _ in range(unroll):
+            state = jax.lax.optimization_barrier((step(state[0], *state[1]), state[1]))
+        return state
+
+    def loop(trips: int) -> Any:
+        def run(*state: Any) -> Any:
+            return jax.lax.fori_loop(0, trips, body, state)[0]
+
+        return jax.jit(run).lower(carry, args).compile()
+
+    # A static trip count lets the host queue the whole loop without waiting for the device.
+    trips = (2, 10) if on_gpu() else (2, 3)
+    loops = [loop(count) for count in trips]
+
+    def seconds(compiled: Any) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(carry, args))
+        return time.perf_counter() - start
+
+    runs = [[seconds(compiled) for compiled in loops] for _ in range(10 if on_gpu() else 4)][1:]
+    extra_steps = (trips[1] - trips[0]) * unroll
+    return statistics.median(long - short for short, long in runs) / extra_steps * 1e6
+
+
+def copy_rate() -> float:
+    """Bytes read and written per microsecond by a device copy."""
+    source = random((2**27 if on_gpu() else 2**24,))
+    return 2 * source.nbytes / back_to_back(jnp.copy, source)
+
+
+class Table:
+    """A Markdown table that prints each row as it is measured."""
+
+    def __init__(self, title: str, *columns: str) -> None:
+        print(f"\n{title} ({jax.devices()[0].device_kind}, JAX {jax.__version__})\n")
+        self.row(*columns)
+        self.row(*["---"] * len(columns))
+
+    def row(self, *cells: str | float) -> None:
+        texts = [cell if isinstance(cell, str) else _three_figures(cell) for cell in cells]
+        print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def _three_figures(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -1,0 +1,85 @@
+// Short runs of elements that a thread moves with one instruction.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace jaxkern {
+
+// How many T fill the widest load.
+template <typename T>
+constexpr int kPackSize = 16 / sizeof(T);
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T items[N];
+
+  __device__ T& operator[](int i) { return items[i]; }
+  __device__ const T& operator[](int i) const { return items[i]; }
+};
+
+namespace internal {
+
+// Copying through plain words keeps a pack of 16-bit elements two to a register.
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes >= 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
+
+template <typename T, int N>
+using Words = Pack<Word<sizeof(T) * N>, (sizeof(T) * N + 15) / 16>;
+
+}  // namespace internal
+
+// `from` and `to` are aligned like the pack.
+template <int N, typename T>
+__device__ __forceinline__ Pack<T, N> LoadPack(const T* from) {
+  const internal::Words<T, N> words = *reinterpret_cast<const internal::Words<T, N>*>(from);
+  return BitCast<Pack<T, N>>(words);
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void StorePack(T* to, const Pack<T, N>& pack) {
+  *reinterpret_cast<internal::Words<T, N>*>(to) = BitCast<internal::Words<T, N>>(pack);
+}
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<Arithmetic<T>, N> Widen(const Pack<T, N>& pack) {
+  Pack<Arithmetic<T>, N> wide;
+  if constexpr (std::is_same_v<T, BFloat16> && N % 2 == 0) {
+    const auto pairs = BitCast<Pack<uint32_t, N / 2>>(pack);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      wide[2 * i] = __uint_as_float(pairs[i] << 16);
+      wide[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) wide[i] = Widen(pack[i]);
+  }
+  return wide;
+}
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<T, N> Narrow(const Pack<Arithmetic<T>, N>& wide) {
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Pack<uint32_t, N / 2> pairs;  // one instruction rounds two values
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      if constexpr (std::is_same_v<T, Half>) {
+        pairs[i] = BitCast<uint32_t>(__floats2half2_rn(wide[2 * i], wide[2 * i + 1]));
+      } else {
+        pairs[i] = BitCast<uint32_t>(__floats2bfloat162_rn(wide[2 * i], wide[2 * i + 1]));
+      }
+    }
+    return BitCast<Pack<T, N>>(pairs);
+  } else {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < N; ++i) pack[i] = Narrow<T>(wide[i]);
+    return pack;
+  }
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,92 @@
+"""Trace-time checks. Each error names the op, the argument, what came and what was wanted."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+LOGIT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
+FLOAT_DTYPES = (*LOGIT_DTYPES, jnp.float64)
+
+
+def array(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike] = ()) -> jax.Array:
+    """`value` as an array, of one of `dtypes` if any are given."""
+    try:
+        result = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}") from error
+    if dtypes:
+        dtype(op, name, result.dtype, dtypes)
+    return result
+
+
+def array_of_kind(op: str, name: str, value: Any, kind: type) -> jax.Array:
+    """`value` as an array whose dtype is of `kind`, such as `jnp.floating`."""
+    result = array(op, name, value)
+    if not jnp.issubdtype(result.dtype, kind):
+        raise TypeError(
+            f"{op}: {name} must have a dtype of kind {kind.__name__}, got {result.dtype}"
+        )
+    return result
+
+
+def dtype(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike]) -> np.dtype[Any]:
+    wanted = ", ".join(jnp.dtype(option).name for option in dtypes)
+    try:
+        result = jnp.dtype(value)
+    except TypeError as error:
+        raise TypeError(f"{op}: {name} must be a dtype ({wanted}), got {value!r}") from error
+    if result not in dtypes:
+        raise TypeError(f"{op}: {name} must have dtype {wanted}, got {result}")
+    return result
+
+
+def shape(op: str, name: str, value: jax.Array, *shapes: tuple[int, ...]) -> None:
+    if value.shape not in shapes:
+        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{op}: {name} must have shape {wanted}, got {value.shape}")
+
+
+def min_rank(op: str, name: str, value: jax.Array, rank: int, axes: str) -> None:
+    if value.ndim < rank:
+        raise ValueError(f"{op}: {name} must have shape {axes}, got {value.shape}")
+
+
+def static_float(op: str, name: str, value: Any, minimum: float = -math.inf) -> float:
+    """A finite number that is known while tracing."""
+    is_concrete_scalar = (
+        not isinstance(value, jax.core.Tracer)
+        and getattr(value, "shape", None) == ()
+        and jnp.isdtype(value.dtype, ("integral", "real floating"))
+    )
+    if not (isinstance(value, numbers.Real) or is_concrete_scalar):
+        raise TypeError(f"{op}: {name} must be a static number, got {value!r}")
+    if not (math.isfinite(value) and value >= minimum):
+        bound = f" and at least {minimum}" if minimum > -math.inf else ""
+        raise ValueError(f"{op}: {name} must be finite{bound}, got {value}")
+    return float(value)
+
+
+def static_bool(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{op}: {name} must be a static bool, got {value!r}")
+    return bool(value)
+
+
+def indices(op: str, name: str, value: Any) -> jax.Array:
+    """Integers as int32. Values that do not fit saturate, where a cast would wrap them round."""
+    low, high = jnp.iinfo(jnp.int32).min, jnp.iinfo(jnp.int32).max
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = min(max(value, low), high)
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        value = np.clip(value, low, high)
+    result = array_of_kind(op, name, value, jnp.integer)
+    limits = jnp.iinfo(result.dtype)
+    if limits.max > high:
+        result = jnp.clip(result, max(low, limits.min), high)
+    return result.astype(jnp.int32)

@@ -1,0 +1,81 @@
+"""Emits an XLA FFI custom call. Unlike `jax.ffi.ffi_call`, it can tell XLA how to split it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+_ABSENT = jax.ShapeDtypeStruct((0,), jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CustomCall:
+    """A call that is made while lowering. None stands for an empty buffer.
+
+    Attributes:
+        partitioned_rank: XLA may split this many leading axes. Every buffer of that rank or more
+            must have them; one of lower rank is replicated.
+    """
+
+    target: str
+    results: tuple[jax.ShapeDtypeStruct | None, ...]
+    in_place: tuple[tuple[int, int], ...]
+    attributes: tuple[tuple[str, Any], ...]
+    partitioned_rank: int
+
+    def __call__(self, *operands: jax.Array | None) -> list[jax.Array | None]:
+        buffers = [jnp.zeros_like(_ABSENT) if a is None else a for a in operands]
+        results = _custom_call_p.bind(*buffers, call=self)
+        return [None if spec is None else a for spec, a in zip(self.results, results, strict=True)]
+
+
+def _abstract_eval(*_: Any, call: CustomCall) -> list[jax.core.ShapedArray]:
+    specs = [_ABSENT if spec is None else spec for spec in call.results]
+    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in specs]
+
+
+def _factor_name(index: int) -> str:
+    """Shardy's names for the factors of a rule: i to z, then z_1, z_2 and so on."""
+    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+
+def _sharding_rule(ctx: mlir.LoweringRuleContext, rank: int) -> str:
+    """The leading `rank` axes go together, and every other axis must be whole."""
+    sizes = list(max((aval.shape for aval in ctx.avals_out), key=len)[:rank])
+
+    def factors(aval: Any) -> str:
+        shared = rank if aval.ndim >= rank else 0
+        indices = [*range(shared), *range(len(sizes), len(sizes) + aval.ndim - shared)]
+        sizes.extend(aval.shape[shared:])
+        return f"[{','.join(map(_factor_name, indices))}]"
+
+    operands, results = (",".join(map(factors, side)) for side in (ctx.avals_in, ctx.avals_out))
+    named_sizes = ",".join(f"{_factor_name(i)}={size}" for i, size in enumerate(sizes))
+    whole = ",".join(map(_factor_name, range(rank, len(sizes))))
+    replication = f" need_replication={{{whole}}}" if whole else ""
+    return (
+        f"#sdy.op_sharding_rule<({operands})->({results}) {{{named_sizes}}}{replication}, custom>"
+    )
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: CustomCall) -> Any:
+    hints = {}
+    if rank := call.partitioned_rank:
+        # It takes both: the rule propagates shardings, and the attribute splits the call.
+        hints = {
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx, rank)),
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
+        }
+    rule = jax.ffi.ffi_lowering(
+        call.target, operand_output_aliases=dict(call.in_place), extra_attributes=hints
+    )
+    return rule(ctx, *values, **dict(call.attributes))
+
+
+_custom_call_p = Primitive("jaxkern_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_custom_call_p, _lower)

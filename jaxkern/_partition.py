@@ -1,0 +1,107 @@
+"""Keeps a kernel on its own shard when the batch axes are spread over devices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+from jax.typing import DTypeLike
+
+
+def _spec(array: jax.Array) -> tuple[Any, ...]:
+    """The Explicit mesh axes that split each axis."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def align_types(operands: Sequence[jax.Array], core_ranks: Sequence[int]) -> list[jax.Array]:
+    """Gives the operands one sharding of the batch axes and, in `shard_map`, one variance."""
+    ranks = [a.ndim - core_rank for a, core_rank in zip(operands, core_ranks, strict=True)]
+    split = [(a, rank) for a, rank in zip(operands, ranks, strict=True) if any(_spec(a)[:rank])]
+    varying = frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in operands))
+    aligned = []
+    for operand, rank in zip(operands, ranks, strict=True):
+        if split:
+            leader, leader_rank = max(split, key=lambda pair: pair[1])
+            batch = (*_spec(leader)[:leader_rank], *[None] * rank)[:rank]
+            if batch != _spec(operand)[:rank]:
+                spec = jax.P(*batch, *[None] * (operand.ndim - rank))
+                operand = jax.reshard(operand, jax.typeof(leader).sharding.update(spec=spec))
+        if missing := varying - jax.typeof(operand).manual_axis_type.varying:
+            operand = jax.lax.pcast(operand, tuple(missing), to="varying")
+        aligned.append(operand)
+    return aligned
+
+
+def splits_a_core(operands: Sequence[jax.Array], core_ranks: Sequence[int]) -> bool:
+    """Whether an Explicit mesh axis splits an axis that the kernel needs whole."""
+    return any(any(_spec(a)[a.ndim - rank :]) for a, rank in zip(operands, core_ranks, strict=True))
+
+
+def with_batch_of(
+    aval: jax.core.ShapedArray, batch_rank: int, core_shape: tuple[int, ...], dtype: DTypeLike
+) -> jax.core.ShapedArray:
+    """The type of a result whose batch axes are those of `aval`, sharded alike."""
+    spec = jax.P(*tuple(aval.sharding.spec)[:batch_rank], *[None] * len(core_shape))
+    return aval.update(
+        shape=(*aval.shape[:batch_rank], *core_shape),
+        dtype=jnp.dtype(dtype),
+        weak_type=False,
+        sharding=aval.sharding.update(spec=spec),
+    )
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """Over how many devices XLA may spread the operation that is being lowered."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices
+    sizes = context.mesh.shape
+    return math.prod(size for axis, size in sizes.items() if axis not in context.manual_axes)
+
+
+def can_split(batch_shape: tuple[int, ...], avals: Sequence[Any]) -> bool:
+    is_symbolic = any(jax.export.is_symbolic_dim(dim) for aval in avals for dim in aval.shape)
+    return not is_symbolic and math.prod(batch_shape) > 1
+
+
+def call_on_shards(
+    native: Callable[..., list[jax.Array]], batch_ranks: Sequence[int], *operands: jax.Array
+) -> list[jax.Array]:
+    """Calls `native` in the form that XLA's partitioner can split.
+
+    It splits the leading axes of every buffer alike, and replicates just the buffers that have
+    too few axes. So unit batch axes are added until those are the shared operands.
+    """
+    rank = max(batch_ranks)
+    batch = operands[batch_ranks.index(rank)].shape[:rank]
+    replicated = [a.ndim for a, own in zip(operands, batch_ranks, strict=True) if own == 0]
+    padded_rank = max(rank, 2, *(ndim + 1 for ndim in replicated))  # an absent buffer has rank 1
+    padded = (*batch, *[1] * (padded_rank - rank))
+
+    def spread(operand: jax.Array, own_rank: int) -> jax.Array:
+        expanded = jnp.expand_dims(operand, range(own_rank, padded_rank))
+        return jnp.broadcast_to(expanded, (*padded, *operand.shape[own_rank:]))
+
+    buffers = [spread(a, own) if own else a for a, own in zip(operands, batch_ranks, strict=True)]
+    results = native(*buffers, partitioned_rank=padded_rank)
+    return [jnp.squeeze(result, range(rank, padded_rank)) for result in results]
+
+
+def lower_unsharded(
+    function: Callable[..., Sequence[jax.Array]], ctx: mlir.LoweringRuleContext, *values: Any
+) -> list[Any]:
+    """Lowers `function`, traced without Explicit shardings, and puts those back on its results."""
+
+    def plain(avals: Sequence[Any]) -> list[jax.core.ShapedArray]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        inner = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+        results = mlir.lower_fun(function)(inner, *values)
+    return [
+        lower_with_sharding_in_types(ctx, result, aval)
+        for result, aval in zip(results, ctx.avals_out, strict=True)
+    ]
