@@ -1,5 +1,7 @@
 """How the benchmarks time a function and print what they find."""
 
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,8 +18,19 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
+def large_size() -> int:
+    """A number of elements that no cache holds."""
+    return 2**27 if on_gpu() else 2**25
+
+
 def random(shape: Sequence[int], dtype: Any = jnp.bfloat16, seed: int = 0) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+    return _pool(seed)[: math.prod(shape)].reshape(shape).astype(dtype)
+
+
+@functools.cache
+def _pool(seed: int) -> jax.Array:
+    """Drawn once: compiling a generator for each shape would take longer than the timing."""
+    return jax.random.normal(jax.random.key(seed), (2 * large_size(),), jnp.float32)
 
 
 def slope(timer: Timer, seconds: float = 0.02, repeats: int = 5) -> float:
@@ -83,7 +96,7 @@ def per_step(step: Callable[..., Any], carry: Any, *args: Any, unroll: int = 32)
 
 def copy_rate() -> float:
     """Bytes read and written per microsecond by a device copy."""
-    source = random((2**27 if on_gpu() else 2**24,))
+    source = random((large_size(),))
     return 2 * source.nbytes / back_to_back(jnp.copy, source)
 
 

@@ -8,9 +8,19 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jaxkern import reference
 from jaxkern._add import residual_add
 from jaxkern._bitmask import apply_token_bitmask
+from jaxkern._compare import allclose
+from jaxkern._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._splice import merge_embeddings, splice
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "allclose",
     "apply_token_bitmask",
+    "layer_norm",
+    "merge_embeddings",
     "reference",
     "residual_add",
+    "rms_norm",
+    "splice",
 ]

@@ -9,7 +9,7 @@ from jaxkern._summands import check_summands, scaled_sum
 
 _kernel = Kernel(
     name="residual_add",
-    twin=lambda x, residual, **scales: [scaled_sum(x, residual, **scales)],
+    twin=lambda x, residual, **scales: [scaled_sum(x, residual, **scales).astype(residual.dtype)],
     core_ranks=(0, 0),
     results=lambda x, residual, **scales: [residual],
 )
@@ -29,7 +29,7 @@ def residual_add(
     x = _checks.array("residual_add", "x", x, _checks.FLOAT_DTYPES)
     summands = check_summands("residual_add", x, residual, x_scale, residual_scale)
     if summands.residual is None:
-        return scaled_sum(*summands)
+        return scaled_sum(*summands).astype(x.dtype)
     (total,) = _kernel(
         summands.x,
         summands.residual,

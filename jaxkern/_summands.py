@@ -17,13 +17,10 @@ def arithmetic_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def scaled_sum(
     x: jax.Array, residual: jax.Array | None, x_scale: float, residual_scale: float
 ) -> jax.Array:
-    """The twin of the kernels' sum, for operands as `Summands` holds them."""
-    dtype = x.dtype if residual is None else residual.dtype
-    wide = arithmetic_dtype(dtype)
+    """The twin of the kernels' sum, before it is rounded."""
+    wide = arithmetic_dtype(x.dtype)
     total = x.astype(wide) * x_scale
-    if residual is not None:
-        total += residual.astype(wide) * residual_scale
-    return total.astype(dtype)
+    return total if residual is None else total + residual.astype(wide) * residual_scale
 
 
 class Summands(NamedTuple):

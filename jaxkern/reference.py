@@ -3,13 +3,27 @@
 A twin is what its op lowers to where no kernel applies. Its arithmetic is in the op's own module.
 """
 
-from jaxkern import _add, _bitmask
+from jaxkern import _add, _bitmask, _compare, _norm, _splice
 from jaxkern._primitive import twin_of as _twin_of
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "allclose",
     "apply_token_bitmask",
+    "layer_norm",
+    "merge_embeddings",
     "residual_add",
+    "rms_norm",
+    "splice",
 ]
 
+add_layer_norm = _twin_of(_norm.add_layer_norm)
+add_rms_norm = _twin_of(_norm.add_rms_norm)
+allclose = _twin_of(_compare.allclose)
 apply_token_bitmask = _twin_of(_bitmask.apply_token_bitmask)
+layer_norm = _twin_of(_norm.layer_norm)
+merge_embeddings = _twin_of(_splice.merge_embeddings)
 residual_add = _twin_of(_add.residual_add)
+rms_norm = _twin_of(_norm.rms_norm)
+splice = _twin_of(_splice.splice)

@@ -21,7 +21,7 @@ using Output = ffi::Result<ffi::AnyBuffer>;
 using Context = Stream;
 inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
 // A handler only launches kernels, so XLA may capture it in a CUDA graph.
-#define JAXKERN_TRAITS {::xla::ffi::Traits::kCmdBufferCompatible}
+constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
 
 template <typename Params>
 void Run(Context stream, const Params& params) {
@@ -30,9 +30,7 @@ void Run(Context stream, const Params& params) {
 #else
 using Context = ffi::ThreadPool;
 inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-#define JAXKERN_TRAITS \
-  {                    \
-  }
+constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
 template <typename Params>
 void Run(Context pool, const Params& params) {
@@ -53,15 +51,16 @@ constexpr auto kHandler = [](Context context, auto... arguments) -> ffi::Error {
   return ffi::Error::Success();
 };
 
+inline bool Register(const char* target, XLA_FFI_Handler* handler) {
+  return Handlers().emplace(target, reinterpret_cast<void*>(handler)).second;
+}
+
 // Defines the custom call "jaxkern_<name>". `binding` starts with Bind(), and `describe` takes
 // what it binds and returns the kernel's parameters.
 #define JAXKERN_HANDLER(name, describe, binding)                                             \
-  XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(name##_handler, ::jaxkern::kHandler<describe>, \
-                                              (binding), JAXKERN_TRAITS);                    \
-  [[maybe_unused]] const bool name##_registered =                                            \
-      ::jaxkern::Handlers()                                                                  \
-          .emplace("jaxkern_" #name, reinterpret_cast<void*>(name##_handler))                \
-          .second
+  XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(name##_handler, kHandler<describe>, (binding), \
+                                              kTraits);                                      \
+  [[maybe_unused]] const bool name##_registered = Register("jaxkern_" #name, name##_handler)
 
 inline DType TypeOf(Buffer buffer) {
   switch (buffer.element_type()) {

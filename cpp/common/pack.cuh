@@ -17,42 +17,73 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   __device__ const T& operator[](int i) const { return items[i]; }
 };
 
-namespace internal {
-
 // Copying through plain words keeps a pack of 16-bit elements two to a register.
 template <int kBytes>
-using Word = std::conditional_t<
+using MachineWord = std::conditional_t<
     kBytes >= 16, uint4,
     std::conditional_t<kBytes == 8, uint2,
                        std::conditional_t<kBytes == 4, uint32_t,
                                           std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
 
 template <typename T, int N>
-using Words = Pack<Word<sizeof(T) * N>, (sizeof(T) * N + 15) / 16>;
+using MachineWords = Pack<MachineWord<sizeof(T) * N>, (sizeof(T) * N + 15) / 16>;
 
-}  // namespace internal
+// The compiler may split a plain assignment into a store for each 32 bits.
+__device__ __forceinline__ void StoreWord(uint4* to, uint4 word) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+}
 
-// `from` and `to` are aligned like the pack.
+__device__ __forceinline__ void StoreWord(uint2* to, uint2 word) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "r"(word.x),
+               "r"(word.y));
+}
+
+template <typename Word>
+__device__ __forceinline__ void StoreWord(Word* to, Word word) {
+  *to = word;
+}
+
+// `from` and `to` are aligned like the pack, and `to` is global memory that this launch does not
+// read back.
 template <int N, typename T>
 __device__ __forceinline__ Pack<T, N> LoadPack(const T* from) {
-  const internal::Words<T, N> words = *reinterpret_cast<const internal::Words<T, N>*>(from);
+  const MachineWords<T, N> words = *reinterpret_cast<const MachineWords<T, N>*>(from);
   return BitCast<Pack<T, N>>(words);
 }
 
 template <typename T, int N>
 __device__ __forceinline__ void StorePack(T* to, const Pack<T, N>& pack) {
-  *reinterpret_cast<internal::Words<T, N>*>(to) = BitCast<internal::Words<T, N>>(pack);
+  using Word = MachineWord<sizeof(T) * N>;
+  const auto words = BitCast<MachineWords<T, N>>(pack);
+#pragma unroll
+  for (int i = 0; i < sizeof(words) / sizeof(Word); ++i) {
+    StoreWord(reinterpret_cast<Word*>(to) + i, words[i]);
+  }
+}
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<T, N> Splat(T value) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack[i] = value;
+  return pack;
 }
 
 template <typename T, int N>
 __device__ __forceinline__ Pack<Arithmetic<T>, N> Widen(const Pack<T, N>& pack) {
   Pack<Arithmetic<T>, N> wide;
-  if constexpr (std::is_same_v<T, BFloat16> && N % 2 == 0) {
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
     const auto pairs = BitCast<Pack<uint32_t, N / 2>>(pack);
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
-      wide[2 * i] = __uint_as_float(pairs[i] << 16);
-      wide[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000);
+      if constexpr (std::is_same_v<T, Half>) {
+        wide[2 * i] = __low2float(BitCast<__half2>(pairs[i]));
+        wide[2 * i + 1] = __high2float(BitCast<__half2>(pairs[i]));
+      } else {
+        wide[2 * i] = __uint_as_float(pairs[i] << 16);
+        wide[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000);
+      }
     }
   } else {
 #pragma unroll

@@ -1,0 +1,82 @@
+// Layer and RMS norm of [rows, width, inner] along `width`, after an optional residual add.
+#pragma once
+
+#include <cmath>
+
+#include "common/backend.h"
+#include "common/summands.h"
+
+namespace jaxkern {
+
+struct NormShape {
+  int64_t rows;
+  int64_t width;
+  int64_t inner;
+};
+
+// Calls visit(T{}) for a buffer that goes with arithmetic in A: it is f64 just when A is.
+template <typename A, typename F>
+JAXKERN_HD void VisitBeside([[maybe_unused]] DType dtype, const F& visit) {
+  if constexpr (std::is_same_v<A, double>) {
+    visit(double{});
+  } else if (dtype == DType::kBF16) {
+    visit(BFloat16{});
+  } else if (dtype == DType::kF32) {
+    visit(float{});
+  } else {
+    visit(Half{});
+  }
+}
+
+template <typename A>
+struct NormOptions {
+  A eps;
+  A weight_offset;
+  A out_scale;
+  bool center;
+  DType round_to;  // applied to the normalised value; A's own dtype leaves it alone
+
+  template <typename B>
+  NormOptions<B> As() const {
+    return {B(eps), B(weight_offset), B(out_scale), center, round_to};
+  }
+
+  JAXKERN_HD A InverseDeviation(A sum_of_squares, A width) const {
+#ifdef __CUDA_ARCH__
+    return rsqrt(sum_of_squares / width + eps);
+#else
+    return 1 / std::sqrt(sum_of_squares / width + eps);
+#endif
+  }
+
+  JAXKERN_HD A Affine(A normalised, A weight, A bias) const {
+    return out_scale * (normalised * (weight + weight_offset) + bias);
+  }
+};
+
+// What the backward pass keeps of each normalised vector.
+template <typename A>
+struct alignas(2 * sizeof(A)) NormStatistics {
+  A mean;  // 0 for RMS norm
+  A inverse_deviation;
+
+  JAXKERN_HD A Normalise(A value) const { return (value - mean) * inverse_deviation; }
+};
+
+struct NormParams {
+  Summands summands;
+  Shared<char> weight;   // [groups of rows, width]; may be absent
+  Shared<char> bias;     // likewise
+  DType parameter_type;  // of both: that of `x` or of the arithmetic
+  void* y;
+  DType y_type;
+  void* sum;         // may be null
+  void* statistics;  // [rows, inner]; may be null
+  NormShape shape;
+  NormOptions<double> options;
+};
+
+void RunOnCpu(const Workers& workers, const NormParams& params);
+void LaunchOnCuda(Stream stream, const NormParams& params);
+
+}  // namespace jaxkern

@@ -1,0 +1,85 @@
+"""`python -m jaxkern`: runs each op under jit on the present device, beside its twin."""
+
+import re
+import sys
+import timeit
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from jaxkern._primitive import twin_of
+
+_ALLOWED_ERROR = 2**-7  # one step of bf16, relative to the largest value
+
+
+def _cases(rows: int) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
+    def normal(seed: int, *shape: int) -> jax.Array:
+        return jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
+
+    x, residual = normal(0, rows, 4096), normal(1, rows, 4096)
+    weight, bias = normal(2, 4096), normal(3, 4096)
+    yield "residual_add", jk.residual_add, (x, residual)
+    yield "layer_norm", jk.layer_norm, (x, weight, bias)
+    yield "rms_norm", jk.rms_norm, (x, weight)
+    yield "add_layer_norm", jk.add_layer_norm, (x, residual, weight, bias)
+    yield "add_rms_norm", jk.add_rms_norm, (x, residual, weight)
+
+    embeddings = residual[: rows // 8]
+    yield "splice", jk.splice, (x, embeddings, jnp.int32(5))
+    yield "merge_embeddings", jk.merge_embeddings, (x, embeddings, jnp.arange(rows) % 8 == 0)
+    yield "allclose", jk.allclose, (x, jnp.copy(x))
+
+    logits = x.reshape(-1, 32768)
+    bits = jax.random.bits(jax.random.key(4), (len(logits), 1024), jnp.uint32)
+    yield "apply_token_bitmask", jk.apply_token_bitmask, (logits, bits.view(jnp.int32))
+
+
+def _error(results: Any, expected: Any) -> float:
+    """The largest difference, relative to the largest expected value."""
+
+    def of_array(result: jax.Array, wanted: jax.Array) -> jax.Array:
+        result, wanted = result.astype(jnp.float32), wanted.astype(jnp.float32)
+        difference = jnp.where(result == wanted, 0, jnp.abs(result - wanted)).max()
+        return difference / jnp.max(jnp.abs(wanted), where=jnp.isfinite(wanted), initial=1)
+
+    return float(np.max(jax.tree.leaves(jax.tree.map(jax.jit(of_array), results, expected))))
+
+
+def _microseconds(compiled: jax.stages.Compiled, args: tuple[Any, ...], calls: int) -> float:
+    def queue_and_wait() -> None:
+        jax.block_until_ready([compiled(*args) for _ in range(calls)])
+
+    return min(timeit.repeat(queue_and_wait, number=1, repeat=7)) / calls * 1e6
+
+
+def main() -> int:
+    device = jax.devices()[0]
+    on_cpu = device.platform == "cpu"
+    rows, calls = (1024, 1) if on_cpu else (16384, 8)
+    print(f"jaxkern on {device.device_kind}, JAX {jax.__version__}; bf16[{rows}, 4096]\n")
+    print(f"{'op':<22}{'back end':<12}{'error':>8}{'time, us':>11}{'twin, us':>11}{'speed-up':>10}")
+    wrong = []
+    for name, op, args in _cases(rows):
+        ours, twin = (jax.jit(f).lower(*args).compile() for f in (op, twin_of(op)))
+        native = re.search('custom_call_target="jaxkern_', ours.as_text() or "")
+        backend = "plain JAX" if not native else "C++" if on_cpu else "CUDA"
+        error = _error(ours(*args), twin(*args))
+        our_time, twin_time = (_microseconds(f, args, calls) for f in (ours, twin))
+        print(
+            f"{name:<22}{backend:<12}{error:>8.1e}{our_time:>11.0f}{twin_time:>11.0f}"
+            f"{twin_time / our_time:>9.2f}x",
+            flush=True,
+        )
+        if not error <= _ALLOWED_ERROR:
+            wrong.append(name)
+    if wrong:
+        print(f"\nThese differ from their twins: {', '.join(wrong)}", file=sys.stderr)
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
