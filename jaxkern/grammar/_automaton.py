@@ -1,0 +1,82 @@
+"""Takes a network through the compiler's passes, and keeps the result."""
+
+from jaxkern.grammar import _table
+from jaxkern.grammar._determinize import Clash, determinize
+from jaxkern.grammar._distances import NEVER, Alphabet, Distances, measure, measure_in
+from jaxkern.grammar._limits import (
+    FREE_DEPTH,
+    MAX_DEPTH,
+    MAX_SHORTEST_TEXT,
+    GrammarError,
+    LimitError,
+    metered,
+)
+from jaxkern.grammar._network import BYTES, Network
+
+_MAX_INLINING_ROUNDS = 32
+
+
+class NothingMatches(GrammarError):
+    """The grammar accepts no text."""
+
+
+class Automaton:
+    """A network, and its table for writers that have every single byte."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        for _ in range(_MAX_INLINING_ROUNDS):
+            self._distances = measure(network)
+            _check(network, self._distances)
+            try:
+                self.table = determinize(network, self._distances)
+                return
+            except Clash as clash:
+                if not all(network.inline(*call) for call in sorted(clash.calls)):
+                    break
+        raise GrammarError(
+            "the grammars cannot be combined exactly: one reads as plain text what the other "
+            "reads as JSON with nesting or a length bound. Put a marker between them, or let "
+            "them start differently"
+        )
+
+    def table_for(self, alphabet: Alphabet) -> _table.Table:
+        """The table whose lengths, and so whose dead ends, are those of writing in `alphabet`."""
+        if alphabet.single_bytes == BYTES:
+            return self.table
+        with metered():
+            spelled, unspelled = measure_in(self.network, alphabet), self._distances
+            if spelled.length[self.network.start] == NEVER:
+                raise GrammarError(
+                    "the vocabulary cannot spell any text of the grammar: it has no token of its "
+                    f"own for {self._missing_bytes(alphabet, spelled)!r}"
+                )
+            if spelled == unspelled:
+                return self.table
+            # A state that no piece can go on from stays, since a piece may pass through it.
+            counts = zip(spelled.max_count, unspelled.max_count, strict=True)
+            max_count = [own if own >= 0 else other for own, other in counts]
+            distances = unspelled._replace(length=spelled.length, max_count=max_count)
+            return determinize(self.network, distances)
+
+    def _missing_bytes(self, alphabet: Alphabet, spelled: Distances) -> bytes:
+        missing = {
+            (symbols & -symbols).bit_length() - 1
+            for state, edges in enumerate(self.network.edges)
+            for symbols, _ in edges
+            if spelled.length[state] == NEVER and not symbols & (alphabet.single_bytes | ~BYTES)
+        }
+        return bytes(sorted(missing)[:16])
+
+
+def _check(network: Network, distances: Distances) -> None:
+    if distances.length[network.start] == NEVER:
+        raise NothingMatches("the grammar matches no text")
+    if max(length for length in distances.length if length != NEVER) > MAX_SHORTEST_TEXT:
+        raise LimitError(
+            f"the grammar demands a text longer than the limit of {MAX_SHORTEST_TEXT:,} bytes"
+        )
+    if distances.deepest > MAX_DEPTH - FREE_DEPTH:
+        raise LimitError(
+            f"the grammar demands nesting deeper than the limit of {MAX_DEPTH - FREE_DEPTH} levels"
+        )

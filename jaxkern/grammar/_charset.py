@@ -1,0 +1,80 @@
+"""Sets of Unicode characters, held as Python ints so that `&`, `|` and `~` are the set algebra.
+
+Bit i stands for the i-th Unicode scalar value, so surrogates have no bit. The last value takes the
+sign, which keeps a complement such as `[^a]` a small negative number.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import TypeAlias, TypeVar
+
+CharSet: TypeAlias = int
+T = TypeVar("T")
+
+LAST_CODE_POINT = 0x10FFFF
+_FIRST_SURROGATE = 0xD800
+_SURROGATES = 0x800
+
+EVERY: CharSet = -1
+
+
+def span(first: int, last: int) -> CharSet:
+    """The characters with code points from `first` to `last`, both included."""
+    start, stop = _scalars_below(first), _scalars_below(last + 1)
+    if last == LAST_CODE_POINT:
+        return -(1 << start)
+    return (1 << stop) - (1 << start)
+
+
+def _scalars_below(code_point: int) -> int:
+    if code_point <= _FIRST_SURROGATE:
+        return code_point
+    return max(_FIRST_SURROGATE, code_point - _SURROGATES)
+
+
+@functools.lru_cache(maxsize=8192)
+def single(character: str) -> CharSet:
+    return span(ord(character), ord(character))
+
+
+def of(characters: Iterable[str]) -> CharSet:
+    chars = 0
+    for character in characters:
+        chars |= single(character)
+    return chars
+
+
+def code_point_bits(chars: CharSet) -> int:
+    """The same set as a non-negative int in which bit c stands for code point c."""
+    low = chars & ((1 << _FIRST_SURROGATE) - 1)
+    high = (chars >> _FIRST_SURROGATE) << (_FIRST_SURROGATE + _SURROGATES)
+    return (low | high) & ((1 << (LAST_CODE_POINT + 1)) - 1)
+
+
+def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...]]]:
+    """Splits overlapping sets into disjoint blocks, each with the labels of the sets it is in."""
+    blocks: list[tuple[int, tuple[T, ...]]] = []
+    seen = 0
+    for members, label in labelled:
+        overlap = members & seen
+        if overlap:
+            for index, (block, labels) in enumerate(blocks):
+                common = block & overlap
+                if common:
+                    blocks[index] = (common, (*labels, label))
+                    if common != block:
+                        blocks.append((block ^ common, labels))
+                    overlap ^= common
+                    if not overlap:
+                        break
+        fresh = members & ~seen
+        if fresh:
+            blocks.append((fresh, (label,)))
+            seen |= fresh
+    return blocks
+
+
+# Most tokens hold none of these, and where a grammar takes any text without them, a length check
+# settles those tokens. They end a JSON string, a line, or a usual marker such as `</think>`.
+NOT_PLAIN = "".join(map(chr, range(0x20))) + '"\\>`\u2028\u2029'
+PLAIN: CharSet = ~of(NOT_PLAIN)

@@ -1,0 +1,173 @@
+"""The shortest way to finish from each state of a network.
+
+This trims dead ends, bounds the counters, and lets a mask steer a row to finish within its budget.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jaxkern.grammar._limits import spend
+from jaxkern.grammar._network import BYTES, Network, Symbols
+
+NEVER = 1 << 29
+
+
+@dataclasses.dataclass(frozen=True)
+class Alphabet:
+    """The pieces that a text is written in, at a cost of 1 each."""
+
+    single_bytes: Symbols = BYTES
+    # Sorted. Only pieces that hold some other byte matter, as single bytes can spell the rest.
+    longer_pieces: Sequence[bytes] = ()
+
+
+class Distances(NamedTuple):
+    """For each state, facts about its shortest way to the end of its own rule."""
+
+    length: list[int]  # NEVER where there is no way.
+    max_count: list[int]  # The highest count at which that way is still open.
+    rule_end: list[int]
+    deepest: int  # The most frames that any of these ways pushes.
+
+
+# A state to go on from, and what its frame has counted on the way there.
+_Frame: TypeAlias = tuple[int, int]
+
+
+class _Way(NamedTuple):
+    """`source` is finished by paying `cost`, then finishing each frame, its own being the first."""
+
+    source: int
+    cost: int
+    frames: tuple[_Frame, ...]
+
+
+def measure(network: Network) -> Distances:
+    """Distances in bytes."""
+    return _shortest(network, BYTES, [])
+
+
+def measure_in(network: Network, alphabet: Alphabet) -> Distances:
+    """Distances in single bytes of `alphabet`, and in its longer pieces where those fall short."""
+    distances = _shortest(network, alphabet.single_bytes, [])
+    if not alphabet.longer_pieces:
+        return distances
+    ways = [
+        way
+        for state, length in enumerate(distances.length)
+        if length == NEVER
+        for way in _ways_by_piece(network, state, alphabet.longer_pieces)
+    ]
+    return _shortest(network, alphabet.single_bytes, ways) if ways else distances
+
+
+def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Distances:
+    """Knuth's form of Dijkstra's algorithm, run backwards from the end of every rule."""
+    size, counted = len(network.edges), network.counted
+    spend(3 * size)
+    usable = single_bytes | ~BYTES
+    edges_into: list[list[int]] = [[] for _ in range(size)]
+    for state, edges in enumerate(network.edges):
+        for symbols, target in edges:
+            if symbols & usable:
+                edges_into[target].append(state)
+    links_into: dict[int, list[int]] = {}
+    for state, targets in network.links.items():
+        for target in targets:
+            links_into.setdefault(target, []).append(state)
+    ways = ways + [
+        _Way(state, 0, ((target, target in counted), (rule, 0)))
+        for state, calls in network.calls.items()
+        for rule, target in calls
+    ]
+    ways_through: dict[int, list[_Way]] = {}
+    for way in ways:
+        for state, _ in way.frames:
+            ways_through.setdefault(state, []).append(way)
+
+    length, max_count, rule_end, depth = [NEVER] * size, [-1] * size, [-1] * size, [0] * size
+    # Of equally short ways the roomiest wins, and then the deepest, which a row might take.
+    heap = [(0, -most, 0, end, end) for end, most in network.ends.items()]
+    heapq.heapify(heap)
+    push = heapq.heappush
+    while heap:
+        distance, minus_count, minus_depth, state, end = heapq.heappop(heap)
+        if rule_end[state] >= 0 or minus_count > 0:
+            continue
+        length[state], max_count[state] = min(distance, NEVER - 1), -minus_count
+        rule_end[state], depth[state] = end, -minus_depth
+        for source in edges_into[state]:
+            if rule_end[source] < 0:
+                push(
+                    heap, (distance + 1, minus_count + (state in counted), minus_depth, source, end)
+                )
+        for source in links_into.get(state, ()):
+            push(heap, (distance, minus_count, minus_depth, source, end))
+        for source, total, frames in ways_through.get(state, ()):
+            if rule_end[source] >= 0:
+                continue
+            deepest = 0
+            for level, (part, count) in enumerate(frames):
+                if count > max_count[part]:
+                    break
+                total += length[part]
+                deepest = max(deepest, level + depth[part])
+            else:
+                own, count = frames[0]
+                push(heap, (total, count - max_count[own], -deepest, source, rule_end[own]))
+    return Distances(length, max_count, rule_end, max(depth))
+
+
+def _ways_by_piece(network: Network, source: int, pieces: Sequence[bytes]) -> Iterator[_Way]:
+    """The ways that start with one whole piece, which may open frames but not outlast its own."""
+    found: set[tuple[_Frame, ...]] = set()
+    pending: list[tuple[bytes, int, int, set[tuple[_Frame, ...]]]]
+    pending = [(b"", 0, len(pieces), {((source, 0),)})]
+    while pending:
+        prefix, first, stop, stacks = pending.pop()
+        if pieces[first] == prefix:
+            found |= stacks
+            first += 1
+        moves = [move for stack in stacks for move in _moves(network, stack)]
+        spend(2 + len(moves))
+        readable = 0
+        for symbols, _ in moves:
+            readable |= symbols
+        while first < stop:
+            byte = pieces[first][len(prefix)]
+            ahead = readable >> byte
+            if not ahead & BYTES >> byte:
+                break
+            skipped = (ahead & -ahead).bit_length() - 1
+            bound = byte + max(skipped, 1)
+            after = stop
+            if bound < 256:
+                after = bisect.bisect_left(pieces, prefix + bytes([bound]), first, stop)
+            if not skipped:
+                following = {stack for symbols, stack in moves if symbols >> byte & 1}
+                pending.append((prefix + bytes([byte]), first, after, following))
+            first = after
+    return (_Way(source, 1, frames) for frames in found)
+
+
+def _moves(
+    network: Network, stack: tuple[_Frame, ...]
+) -> Iterator[tuple[Symbols, tuple[_Frame, ...]]]:
+    below, (top, count) = stack[:-1], stack[-1]
+    states = [top]
+    for state in states:
+        states.extend(to for to in network.links.get(state, ()) if to not in states)
+        for symbols, target in network.edges[state]:
+            if not below or target not in network.ends:
+                yield symbols, (*below, (target, count + (target in network.counted)))
+            elif count <= network.ends[target]:
+                yield symbols, below
+        for rule, target in network.calls.get(state, ()):
+            caller = (target, count + (target in network.counted))
+            for symbols, inside in network.edges[rule]:
+                yield symbols, (*below, caller, (inside, 0))

@@ -1,0 +1,179 @@
+"""The public Grammar class."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+
+from jaxkern.grammar import _language, _table
+from jaxkern.grammar._automaton import Automaton
+from jaxkern.grammar._language import Language
+from jaxkern.grammar._limits import GrammarError, check_states, metered, spend
+from jaxkern.grammar._network import Network
+from jaxkern.grammar._spelling import Speller
+
+
+class Grammar:
+    """A set of texts, compiled and immutable. It is independent of any vocabulary.
+
+    Build one with a `from_*` method, `token` or `text_until`. `a + b` is a text of `a` followed by
+    one of `b`, and `a | b` is either. Both are exact, or raise `GrammarError`.
+    """
+
+    __module__ = "jaxkern"
+    _automaton: Automaton
+
+    def __init__(self) -> None:
+        raise TypeError("build a Grammar with a class method, such as Grammar.from_choices")
+
+    @classmethod
+    def _compile(cls, network: Network) -> Grammar:
+        grammar = object.__new__(cls)
+        grammar._automaton = Automaton(network)
+        return grammar
+
+    @classmethod
+    def _from_language(cls, language: Language) -> Grammar:
+        network = Network()
+        for state in Speller(network, escapes=False).write(language, network.start):
+            network.add_link(state, network.end)
+        return cls._compile(network)
+
+    @classmethod
+    def from_dfa(
+        cls, transitions: npt.ArrayLike, accepting: npt.ArrayLike, start: SupportsIndex = 0
+    ) -> Grammar:
+        """The texts that a deterministic automaton over bytes accepts.
+
+        Args:
+            transitions: `int[S, 256]`, the state after each byte, or -1 where the byte is refused.
+            accepting: `bool[S]`, the states in which the text is complete.
+            start: The first state.
+        """
+        transitions, accepting, start = _checked_dfa(transitions, accepting, start)
+        with metered():
+            network = Network()
+            first = network.add_states(len(transitions))
+            network.add_link(network.start, first + start)
+            for state, row in enumerate(transitions):
+                edges: dict[int, int] = {}
+                runs = [0, *(np.flatnonzero(row[1:] != row[:-1]) + 1).tolist()]
+                for low, high, to in zip(runs, [*runs[1:], 256], row[runs].tolist(), strict=True):
+                    if to >= 0:
+                        edges[first + to] = edges.get(first + to, 0) | (1 << high) - (1 << low)
+                spend(4 + len(runs) // 2)
+                network.edges[first + state] = [(symbols, to) for to, symbols in edges.items()]
+            for state in np.flatnonzero(accepting).tolist():
+                network.add_link(first + state, network.end)
+            return cls._compile(network)
+
+    @classmethod
+    def from_choices(cls, choices: Iterable[str]) -> Grammar:
+        """Exactly one of `choices`, which are plain text."""
+        if isinstance(choices, str | bytes) or not isinstance(choices, Iterable):
+            raise TypeError(f"from_choices: choices must be a list of str, got {choices!r}")
+        texts = [_checked_text(f"from_choices: choice {i}", c) for i, c in enumerate(choices)]
+        if not texts:
+            raise GrammarError("from_choices: choices is empty, so no text could match")
+        with metered():
+            return cls._from_language(_language.one_of(texts))
+
+    @classmethod
+    def token(cls, token_id: SupportsIndex) -> Grammar:
+        """One special token, which has no text."""
+        network = Network()
+        symbol = network.symbol_of(_checked_token("token: token_id", token_id))
+        network.add_edge(network.start, symbol, network.end)
+        with metered():
+            return cls._compile(network)
+
+    @classmethod
+    def text_until(cls, marker: str | SupportsIndex) -> Grammar:
+        """Any text, up to and including the first `marker`: a text, or a special token's id."""
+        with metered():
+            if not isinstance(marker, str):
+                token = cls.token(_checked_token("text_until: marker", marker, "a str or an int"))
+                return cls._from_language(_language.ANY_TEXT) + token
+            if not _checked_text("text_until: marker", marker):
+                raise GrammarError("text_until: marker is empty")
+            return cls._from_language(_language.through_marker(marker))
+
+    def matches(self, text: str | bytes) -> bool:
+        """Whether the whole of `text` is in the grammar. Runs on the host."""
+        if isinstance(text, str):
+            text = text.encode(errors="surrogatepass")
+        if not isinstance(text, bytes | bytearray):
+            raise TypeError(f"matches: text must be str or bytes, got {type(text).__name__}")
+        return _table.accepts(self._automaton.table, text)
+
+    def __add__(self, other: Grammar) -> Grammar:
+        if not isinstance(other, Grammar):
+            return NotImplemented
+        network = Network()
+        first, second = (network.include(part._automaton.network) for part in (self, other))
+        network.add_link(network.start, first.start)
+        network.add_link(first.end, second.start)
+        network.add_link(second.end, network.end)
+        with metered():
+            return self._compile(network)
+
+    def __or__(self, other: Grammar) -> Grammar:
+        if not isinstance(other, Grammar):
+            return NotImplemented
+        network = Network()
+        for part in (self, other):
+            start, end = network.include(part._automaton.network)
+            network.add_link(network.start, start)
+            network.add_link(end, network.end)
+        with metered():
+            return self._compile(network)
+
+    def __repr__(self) -> str:
+        return f"<Grammar of {self._automaton.table.nbytes:,} table bytes>"
+
+
+def _checked_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a str, got {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise GrammarError(f"{name} has a lone surrogate at position {error.start}") from None
+    return text
+
+
+def _checked_token(name: str, token: object, wanted: str = "an int") -> int:
+    if isinstance(token, bool) or not isinstance(token, SupportsIndex):
+        raise TypeError(f"{name} must be {wanted}, got {type(token).__name__}")
+    if not 0 <= operator.index(token) < 1 << 31:
+        raise GrammarError(f"{name} must be a token id, from 0 to 2**31 - 1, got {token}")
+    return operator.index(token)
+
+
+def _checked_dfa(
+    transitions: npt.ArrayLike, accepting: npt.ArrayLike, start: SupportsIndex
+) -> tuple[npt.NDArray[np.integer], npt.NDArray[np.bool_], int]:
+    table, ends, first = np.asarray(transitions), np.asarray(accepting), operator.index(start)
+    if table.ndim != 2 or table.shape[1] != 256 or not len(table) or table.dtype.kind not in "iu":
+        raise GrammarError(
+            f"from_dfa: transitions must be int[S, 256] with S >= 1, got {table.dtype}"
+            f"{list(table.shape)}"
+        )
+    size = len(table)
+    check_states(size)
+    if ends.shape != (size,) or ends.dtype != np.bool_:
+        raise GrammarError(
+            f"from_dfa: accepting must be bool[{size}], got {ends.dtype}{list(ends.shape)}"
+        )
+    if not 0 <= first < size:
+        raise GrammarError(f"from_dfa: start must be a state from 0 to {size - 1}, got {first}")
+    for state, byte in np.argwhere((table < -1) | (table >= size))[:1]:
+        raise GrammarError(
+            f"from_dfa: transitions[{state}, {byte}] is {table[state, byte]}, but must be -1 or a "
+            f"state from 0 to {size - 1}"
+        )
+    return table, ends, first

@@ -1,0 +1,228 @@
+"""Regular languages as deterministic automata over characters, closed under the set operations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from jaxkern.grammar import _charset
+from jaxkern.grammar._charset import EVERY, CharSet
+from jaxkern.grammar._limits import check_states, spend
+
+Key = TypeVar("Key", bound=Hashable)
+Moves = list[tuple[CharSet, int]]
+_DEAD = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Language:
+    """State 0 starts. Every state can reach an accepting one, so the empty language has none."""
+
+    moves: list[Moves]
+    accepting: list[bool]
+
+    def __bool__(self) -> bool:
+        return bool(self.moves)
+
+    def __contains__(self, text: str) -> bool:
+        if not self:
+            return False
+        spend(len(text))
+        state = 0
+        for character in text:
+            wanted = _charset.single(character)
+            state = next((to for chars, to in self.moves[state] if chars & wanted), _DEAD)
+            if state == _DEAD:
+                return False
+        return self.accepting[state]
+
+    def __and__(self, other: Language) -> Language:
+        if self is ANY_TEXT or other is ANY_TEXT or self is other:
+            return other if self is ANY_TEXT else self
+        return _product(self, other, lambda left, right: left and right)
+
+    def __or__(self, other: Language) -> Language:
+        if not self or not other:
+            return self or other
+        return _product(self, other, lambda left, right: left or right)
+
+    def __sub__(self, other: Language) -> Language:
+        if not self or not other:
+            return self
+        return _product(self, other, lambda left, right: left and not right)
+
+    def __invert__(self) -> Language:
+        return ANY_TEXT - self
+
+
+NO_TEXT = Language([], [])
+ANY_TEXT = Language([[(EVERY, 0)]], [True])
+
+
+def explore(
+    start: Key,
+    follow: Callable[[Key], Iterable[tuple[CharSet, Key]]],
+    accepts: Callable[[Key], bool],
+) -> Language:
+    """The language of a deterministic automaton given by functions of its states."""
+    keys = [start]
+    numbers = {start: 0}
+    moves: list[Moves] = []
+    for key in keys:
+        row: dict[int, CharSet] = {}
+        steps = 4
+        for chars, following in follow(key):
+            number = numbers.setdefault(following, len(keys))
+            if number == len(keys):
+                keys.append(following)
+            row[number] = row[number] | chars if number in row else chars
+            steps += 2 + (chars.bit_length() >> 11)
+        moves.append([(chars, number) for number, chars in row.items()])
+        spend(steps)
+        check_states(len(keys))
+    return _reduce(moves, [accepts(key) for key in keys])
+
+
+def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:
+    """Drops dead ends, and merges states that have the same moves."""
+    sources: list[list[int]] = [[] for _ in moves]
+    for state, row in enumerate(moves):
+        for _, target in row:
+            sources[target].append(state)
+    # Nearest to acceptance first, so that a state's targets tend to be merged before it is.
+    order = [state for state, accepts in enumerate(accepting) if accepts][::-1]
+    merged = dict(zip(order, order, strict=True))
+    for state in order:
+        for source in sources[state]:
+            if source not in merged:
+                merged[source] = source
+                order.append(source)
+    if 0 not in merged:
+        return NO_TEXT
+
+    def find(state: int) -> int:
+        while merged[state] != state:
+            merged[state] = state = merged[merged[state]]
+        return state
+
+    def live_moves(state: int) -> dict[int, CharSet]:
+        row: dict[int, CharSet] = {}
+        for chars, target in moves[state]:
+            if target in merged:
+                target = find(target)
+                row[target] = row[target] | chars if target in row else chars
+        return row
+
+    while True:
+        spend(3 * len(order))
+        first_with: dict[Hashable, int] = {}
+        for state in order:
+            signature = (accepting[state], frozenset(live_moves(state).items()))
+            merged[state] = first_with.setdefault(signature, state)
+        before, order = len(order), list(first_with.values())
+        if 20 * (before - len(order)) < before:
+            break
+    start = find(0)
+    kept = [start, *sorted(state for state in order if state != start)]
+    numbers = {state: number for number, state in enumerate(kept)}
+    return Language(
+        [[(chars, numbers[to]) for to, chars in live_moves(state).items()] for state in kept],
+        [accepting[state] for state in kept],
+    )
+
+
+def _product(left: Language, right: Language, keep: Callable[[bool, bool], bool]) -> Language:
+    left_alone, right_alone = keep(True, False), keep(False, True)
+
+    def follow(pair: tuple[int, int]) -> Iterable[tuple[CharSet, tuple[int, int]]]:
+        left_moves = left.moves[pair[0]] if pair[0] != _DEAD else []
+        right_moves = right.moves[pair[1]] if pair[1] != _DEAD else []
+        spend(len(left_moves) * len(right_moves) // 8)
+        taken = 0
+        for left_chars, left_target in left_moves:
+            taken |= left_chars
+            for right_chars, right_target in right_moves:
+                if common := left_chars & right_chars:
+                    yield common, (left_target, right_target)
+                    left_chars ^= common
+            if left_chars and left_alone:
+                yield left_chars, (left_target, _DEAD)
+        if right_alone:
+            for right_chars, right_target in right_moves:
+                if rest := right_chars & ~taken:
+                    yield rest, (_DEAD, right_target)
+
+    def accepts(pair: tuple[int, int]) -> bool:
+        return keep(
+            pair[0] != _DEAD and left.accepting[pair[0]],
+            pair[1] != _DEAD and right.accepting[pair[1]],
+        )
+
+    return explore((0 if left else _DEAD, 0 if right else _DEAD), follow, accepts)
+
+
+def _trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], list[bool]]:
+    children: list[dict[str, int]] = [{}]
+    ends = [False]
+    for text in texts:
+        spend(len(text))
+        node = 0
+        for character in text:
+            node = children[node].setdefault(character, len(children))
+            if node == len(children):
+                children.append({})
+                ends.append(False)
+        ends[node] = True
+        check_states(len(children))
+    return children, ends
+
+
+def one_of(texts: Iterable[str]) -> Language:
+    """Exactly these texts, none of which may hold a lone surrogate."""
+    children, ends = _trie(texts)
+    if not any(ends):
+        return NO_TEXT
+    single = _charset.single
+    return Language([[(single(c), child) for c, child in row.items()] for row in children], ends)
+
+
+def none_of(texts: Iterable[str]) -> Language:
+    """`~one_of(texts)`, built directly because every open JSON object needs one."""
+    children, ends = _trie(texts)
+    if not any(ends):
+        return ANY_TEXT
+    elsewhere = len(children)
+    moves = [
+        [*((_charset.single(c), child) for c, child in row.items()), (~_charset.of(row), elsewhere)]
+        for row in children
+    ]
+    return Language([*moves, [(EVERY, elsewhere)]], [*(not end for end in ends), True])
+
+
+def of_length(shortest: int, longest: int | None) -> Language:
+    if longest is None and shortest == 0:
+        return ANY_TEXT
+    if longest is not None and longest < shortest:
+        return NO_TEXT
+    last = shortest if longest is None else longest
+    check_states(last)
+    spend(last)
+    moves: list[Moves] = [[(EVERY, length + 1)] for length in range(last)]
+    moves.append([(EVERY, last)] if longest is None else [])
+    return Language(moves, [length >= shortest for length in range(last + 1)])
+
+
+def through_marker(marker: str) -> Language:
+    """Texts that end with their first occurrence of `marker` (Knuth, Morris and Pratt)."""
+    check_states(len(marker))
+    advances: list[dict[str, int]] = [{marker[0]: 1}]
+    fallback = 0
+    for matched, character in enumerate(marker[1:], start=1):
+        advances.append({**advances[fallback], character: matched + 1})
+        fallback = advances[fallback].get(character, 0)
+    moves = [
+        [*((_charset.single(c), matched) for c, matched in row.items()), (~_charset.of(row), 0)]
+        for row in advances
+    ]
+    return Language([*moves, []], [False] * len(marker) + [True])

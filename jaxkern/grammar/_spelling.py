@@ -1,0 +1,176 @@
+"""Writes languages of characters into a network of bytes, as UTF-8 or as the inside of a string.
+
+A character of several bytes is a call to a rule shared by all its uses. So `\\w{100}` costs 100
+states and one decoder, not 100 decoders.
+"""
+
+import functools
+from typing import TypeAlias
+
+from jaxkern.grammar import _charset
+from jaxkern.grammar._charset import EVERY, PLAIN, CharSet
+from jaxkern.grammar._language import Language
+from jaxkern.grammar._limits import spend
+from jaxkern.grammar._network import UNBOUNDED, Network, OpenText, Symbols
+
+_ASCII = _charset.span(0, 0x7F)
+UNESCAPED_ASCII = _charset.span(0x20, 0x7F) & ~_charset.of('"\\')
+_SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', b'"\\/bfnrt', strict=True))
+
+# One byte of an encoding, as a digit of the code point: the bytes that write each value.
+Digit: TypeAlias = tuple[Symbols, ...]
+Edges: TypeAlias = list[tuple[Symbols, int]]
+
+
+def _bytes_from(first: int, count: int) -> Digit:
+    return tuple(1 << byte for byte in range(first, first + count))
+
+
+def _hex(values: str) -> Digit:
+    return tuple(_charset.of(value + value.upper()) for value in values)
+
+
+_TAIL = _bytes_from(0x80, 64)
+_HEX = _hex("0123456789abcdef")
+_BACKSLASH, _U = _bytes_from(ord("\\"), 1), _bytes_from(ord("u"), 1)
+_UTF8_FORMS = (
+    (0x80, 0x800, (_bytes_from(0xC0, 32), _TAIL)),
+    (0x800, 0x10000, (_bytes_from(0xE0, 16), _TAIL, _TAIL)),
+    (0x10000, 0x110000, (_bytes_from(0xF0, 5), _TAIL, _TAIL, _TAIL)),
+)
+_BASIC_ESCAPE = (_U, _HEX, _HEX, _HEX, _HEX)
+_PAIR_ESCAPE = (
+    *(_U, _hex("d"), _hex("89ab"), _HEX, _HEX),
+    *(_BACKSLASH, _U, _hex("d"), _hex("cdef"), _HEX, _HEX),
+)
+
+
+@functools.lru_cache(maxsize=512)
+def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
+    """The states of a rule that reads one of `chars`. State 0 is its start, and 1 its end."""
+    states: list[Edges] = [[], []]
+    numbers: dict[tuple[int, tuple[Digit, ...]], int] = {(1, ()): 1}
+
+    def edges_for(values: int, digits: tuple[Digit, ...]) -> Edges:
+        """Edges that start to read `digits`, for just the numbers whose bits `values` has."""
+        stride = functools.reduce(lambda product, digit: product * len(digit), digits[1:], 1)
+        groups: dict[int, Symbols] = {}
+        for symbols in digits[0]:
+            if rest := values & ((1 << stride) - 1):
+                groups[rest] = groups.get(rest, 0) | symbols
+            values >>= stride
+        spend(len(digits[0]) * (1 + (stride >> 14)))
+        return [(symbols, state_for(rest, digits[1:])) for rest, symbols in groups.items()]
+
+    def state_for(values: int, digits: tuple[Digit, ...]) -> int:
+        if (values, digits) not in numbers:
+            states.append(edges_for(values, digits))
+            numbers[values, digits] = len(states) - 1
+        return numbers[values, digits]
+
+    code_points = _charset.code_point_bits(chars)
+    for first, stop, digits in _UTF8_FORMS:
+        states[0] += edges_for(code_points & ((1 << stop) - (1 << first)), digits)
+    if escapes:
+        escaped = edges_for(code_points & ((1 << 0x10000) - 1), _BASIC_ESCAPE)
+        escaped += edges_for(code_points >> 0x10000, _PAIR_ESCAPE)
+        if short := sum(1 << byte for c, byte in _SHORT_ESCAPES.items() if chars >> ord(c) & 1):
+            escaped.append((short, 1))
+        states.append(escaped)
+        states[0].append((_BACKSLASH[0], len(states) - 1))
+    return states
+
+
+class Speller:
+    """Writes languages into one network. With `escapes`, as they stand between JSON's quotes."""
+
+    def __init__(self, network: Network, *, escapes: bool) -> None:
+        self._network = network
+        self._escapes = escapes
+        self._one_byte = UNESCAPED_ASCII if escapes else _ASCII
+        self._decoders: dict[CharSet, int] = {}
+
+    def write(self, language: Language, source: int, *, counted: bool = False) -> list[int]:
+        """Adds `language` after `source`, and returns the states where its texts end."""
+        if not language:
+            return []
+        network, one_byte = self._network, self._one_byte
+        first = network.add_states(len(language.moves))
+        spend(2 * len(language.moves))
+        network.add_link(source, first)
+        for state, moves in enumerate(language.moves, start=first):
+            for chars, target in moves:
+                direct = chars & one_byte
+                if direct:
+                    network.edges[state].append((direct, first + target))
+                if direct != chars:
+                    # Needless escapes, such as `\/`, are taken only where any character is.
+                    called = chars if chars == EVERY and self._escapes else chars ^ direct
+                    network.add_call(state, self._decoder_for(called), first + target)
+        if counted:
+            network.counted.update(range(first, first + len(language.moves)))
+        self._mark_open_text(language, first, counted)
+        return [state for state, end in enumerate(language.accepting, start=first) if end]
+
+    def _decoder_for(self, chars: CharSet) -> int:
+        start = self._decoders.get(chars)
+        if start is None:
+            states = _decoder(chars, self._escapes)
+            spend(3 * len(states))
+            start = self._decoders[chars] = self._network.add_rule().start
+            self._network.add_states(len(states) - 2)
+            self._network.edges[start:] = [[(on, start + to) for on, to in row] for row in states]
+        return start
+
+    def _mark_open_text(self, language: Language, first: int, counted: bool) -> None:
+        if not any(chars < 0 for moves in language.moves for chars, _ in moves):
+            return
+        rooms = _counted_rooms(language) if counted else _rooms(language)
+        regions = self._network.regions
+        whole = len(regions)
+        regions.append([first + state for state in rooms])
+        for state, room in rooms.items():
+            region = whole
+            if any(to == state and not PLAIN & ~chars for chars, to in language.moves[state]):
+                region = len(regions)
+                regions.append([first + state])
+            self._network.open_text[first + state] = OpenText(room, region)
+
+
+def _rooms(language: Language) -> dict[int, int]:
+    """The states from which length alone decides whether plain text goes on, and that length."""
+    sources: list[list[int]] = [[] for _ in language.moves]
+    rooms: dict[int, int] = {}
+    bounded = []
+    for state, moves in enumerate(language.moves):
+        missing = PLAIN
+        for chars, target in moves:
+            if chars & PLAIN:
+                sources[target].append(state)
+                missing &= ~chars
+        if missing:
+            bounded.append(state)
+        if missing == PLAIN:
+            rooms[state] = 0
+    seen = set(bounded)
+    for state in bounded:
+        for source in sources[state]:
+            if source not in seen:
+                seen.add(source)
+                bounded.append(source)
+                after = {rooms.get(to) for chars, to in language.moves[source] if chars & PLAIN}
+                if state in rooms and len(after) == 1:
+                    rooms[source] = rooms[state] + 1
+    return rooms | {state: UNBOUNDED for state in range(len(sources)) if state not in seen}
+
+
+def _counted_rooms(language: Language) -> dict[int, int]:
+    """The same under a counter, where text must also leave room for whatever has to follow it."""
+    rooms: dict[int, int] = {}
+    for state, moves in reversed(list(enumerate(language.moves))):
+        if language.accepting[state]:
+            if any(target == state and not PLAIN & ~chars for chars, target in moves):
+                rooms[state] = UNBOUNDED
+        elif len(moves) == 1 and moves[0][0] == EVERY and moves[0][1] in rooms:
+            rooms[state] = UNBOUNDED
+    return rooms
