@@ -9,10 +9,18 @@ from jaxkern import reference
 from jaxkern._add import residual_add
 from jaxkern._bitmask import apply_token_bitmask
 from jaxkern._compare import allclose
+from jaxkern._guide import Guide, GuideState, Status, Vocabulary
 from jaxkern._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._splice import merge_embeddings, splice
+from jaxkern.grammar import Grammar, GrammarError
 
 __all__ = [
+    "Grammar",
+    "GrammarError",
+    "Guide",
+    "GuideState",
+    "Status",
+    "Vocabulary",
     "add_layer_norm",
     "add_rms_norm",
     "allclose",

@@ -1,0 +1,55 @@
+"""Fits grammars to a vocabulary, and lays their tables out in slots of equal size."""
+
+import operator
+from typing import SupportsIndex
+
+import numpy as np
+
+from jaxkern._guide.vocabulary import Vocabulary
+from jaxkern.grammar import Grammar, GrammarError, _table
+from jaxkern.grammar._table import Table
+
+DEFAULT_CAPACITY = 1 << 20
+_MAX_CAPACITY = 1 << 30
+# A slot is a whole number of these, so that every slot's records are aligned.
+_ALIGNMENT_BYTES = 32
+
+
+def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
+    if grammar is None:
+        return np.zeros(_table.COLUMNS, np.int32)
+    if not isinstance(grammar, Grammar):
+        raise TypeError(f"{name} must be a Grammar or None, got {type(grammar).__name__}")
+    for token in grammar._automaton.network.special_tokens:
+        if token >= len(vocabulary.tokens):
+            problem = f"the vocabulary has only {len(vocabulary.tokens)} tokens"
+        elif token in vocabulary.stop_tokens:
+            problem = "that is a stop token, which is allowed wherever the text is complete"
+        elif text := vocabulary.tokens[token]:
+            problem = f"that is not a special token: name it by its text, {text!r}"
+        else:
+            continue
+        raise GrammarError(f"{name} names token {token}, but {problem}")
+    try:
+        return grammar._automaton.table_for(vocabulary._alphabet)
+    except GrammarError as error:
+        raise GrammarError(f"{name}: {error}") from None
+
+
+def words_per_slot(capacity: SupportsIndex | None, tables: list[Table]) -> int:
+    if capacity is None:
+        capacity = max(DEFAULT_CAPACITY, *(table.nbytes for table in tables))
+    if isinstance(capacity, bool) or not isinstance(capacity, SupportsIndex):
+        raise TypeError(f"Guide: capacity must be an int or None, got {capacity!r}")
+    if not 0 < operator.index(capacity) <= _MAX_CAPACITY:
+        raise ValueError(f"Guide: capacity must be 1 to {_MAX_CAPACITY} bytes, got {capacity}")
+    return -(-operator.index(capacity) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES // 4
+
+
+def padded(name: str, table: Table, words: int) -> Table:
+    if len(table) > words:
+        raise GrammarError(
+            f"{name} needs a guide built with capacity={table.nbytes} or more, and this one has "
+            f"{4 * words} bytes for each slot"
+        )
+    return np.pad(table, (0, words - len(table)))

@@ -1,0 +1,41 @@
+"""Where each row of a batch stands in its grammar."""
+
+import dataclasses
+import enum
+
+import jax
+
+from jaxkern.grammar._limits import MAX_DEPTH
+
+# The words of a row, as cpp/guide/automaton.h reads them. NEED_BELOW is the length of the shortest
+# text that closes the frames under the top one. Each frame is a call and its caller's count.
+STATUS, SLOT, GENERATION, STATE, COUNT, NEED_BELOW, DEPTH, TOKENS_LEFT, FRAMES = range(9)
+ROW_WORDS = FRAMES + 2 * MAX_DEPTH
+NO_BUDGET = (1 << 31) - 1
+
+
+class Status(enum.IntEnum):
+    """The values of `GuideState.status`."""
+
+    RUNNING = 0
+    FINISHED = 1  # It took a stop token where its text was complete.
+    REJECTED = 2  # It took a token that was not allowed, or its slot is missing or was replaced.
+    STUCK = 3  # No text of its grammar is sure to fit in its `max_tokens`.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class GuideState:
+    """An immutable pytree whose leaves lead with the row axes. `Guide.start` makes one."""
+
+    _words: jax.Array
+
+    @property
+    def status(self) -> jax.Array:
+        """`int32[...]`: each row's `Status`."""
+        return self._words[..., STATUS]
+
+    @property
+    def done(self) -> jax.Array:
+        """`bool[...]`: whether each row is no longer running."""
+        return self.status != int(Status.RUNNING)

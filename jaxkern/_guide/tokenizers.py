@@ -1,0 +1,193 @@
+"""Reads the bytes of every token out of a tokenizer, without importing its library."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_MAX_TOKENS = 1 << 24
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_WORDPIECE_CLEANUP = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+
+
+class Tokens(NamedTuple):
+    texts: list[bytes | None]  # As each reads in the middle of a text; None for a special one.
+    stop_token: int | None
+
+
+def read(tokenizer: Any) -> Tokens:
+    if isinstance(tokenizer, str | os.PathLike):
+        return Tokens(_from_json(Path(tokenizer).read_bytes(), os.fspath(tokenizer)), None)
+    if hasattr(tokenizer, "all_special_ids"):
+        return _from_transformers(tokenizer)
+    if hasattr(tokenizer, "to_str"):
+        return Tokens(_from_json(tokenizer.to_str(), "the tokenizer"), None)
+    if hasattr(tokenizer, "decode_single_token_bytes"):
+        return _from_tiktoken(tokenizer)
+    if hasattr(tokenizer, "id_to_piece"):
+        return _from_sentencepiece(tokenizer)
+    raise TypeError(
+        "Vocabulary.from_tokenizer: tokenizer must be a tokenizers, transformers, tiktoken or "
+        f"sentencepiece object, or the path of a tokenizer.json, got {type(tokenizer).__name__}"
+    )
+
+
+def _from_transformers(tokenizer: Any) -> Tokens:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        texts = _from_json(tokenizer.backend_tokenizer.to_str(), "the tokenizer")
+    elif hasattr(tokenizer, "sp_model"):
+        # The wrapper may number the pieces differently from its model.
+        by_piece = _from_sentencepiece(tokenizer.sp_model).texts
+        ids = tokenizer.get_vocab()
+        texts = [None] * (max(ids.values()) + 1)
+        for piece, token in ids.items():
+            texts[token] = by_piece[tokenizer.sp_model.piece_to_id(piece)]
+        for token, added in tokenizer.added_tokens_decoder.items():
+            texts[token] = None if added.special else added.content.replace("▁", " ").encode()
+    else:
+        raise TypeError(
+            f"Vocabulary.from_tokenizer: {type(tokenizer).__name__} has no tokenizers or "
+            "sentencepiece back end to read; pass each token's bytes to Vocabulary(...) instead"
+        )
+    for token in tokenizer.all_special_ids:
+        if token is not None and token < len(texts):
+            texts[token] = None
+    return Tokens(texts, tokenizer.eos_token_id)
+
+
+def _from_tiktoken(encoding: Any) -> Tokens:
+    texts: list[bytes | None] = [None] * encoding.n_vocab
+    for text in encoding.token_byte_values():
+        texts[encoding.encode_single_token(text)] = text
+    has_stop = "<|endoftext|>" in encoding.special_tokens_set
+    return Tokens(texts, encoding.eot_token if has_stop else None)
+
+
+def _from_sentencepiece(model: Any) -> Tokens:
+    def text_of(token: int) -> bytes | None:
+        if model.is_control(token) or model.is_unknown(token) or model.is_unused(token):
+            return None
+        piece: str = model.id_to_piece(token)
+        if model.is_byte(token):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
+    texts = [text_of(token) for token in range(model.get_piece_size())]
+    return Tokens(texts, model.eos_id() if model.eos_id() >= 0 else None)
+
+
+def _from_json(document: str | bytes, name: str) -> list[bytes | None]:
+    try:
+        return _texts_of(json.loads(document))
+    except KeyError as error:
+        problem = f"it has no field {error}"
+    except (ValueError, TypeError, AttributeError) as error:
+        problem = str(error)
+    raise ValueError(f"Vocabulary.from_tokenizer: cannot read {name} as tokenizer.json: {problem}")
+
+
+def _texts_of(config: dict[str, Any]) -> list[bytes | None]:
+    model = config["model"]
+    vocab = model["vocab"]
+    if isinstance(vocab, dict):
+        pieces = {token: piece for piece, token in vocab.items()}
+        special = [vocab.get(model.get("unk_token"))]
+    else:
+        pieces = {token: piece for token, (piece, _) in enumerate(vocab)}
+        special = [model.get("unk_id")]
+    for added in config.get("added_tokens") or ():
+        pieces[added["id"]] = added["content"]
+        if added.get("special"):
+            special.append(added["id"])
+    if not pieces or min(pieces) < 0 or max(pieces) >= _MAX_TOKENS:
+        raise ValueError(f"model.vocab must hold token ids from 0 to {_MAX_TOKENS - 1}")
+
+    decode = _decoder_of(config)
+    texts: list[bytes | None] = [None] * (max(pieces) + 1)
+    for token, piece in pieces.items():
+        texts[token] = decode(piece)
+    for token in pieces.keys() & special:
+        texts[token] = None
+    return texts
+
+
+def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if stage and stage["type"] == "Sequence":
+        for step in stage.get("decoders") or stage.get("pretokenizers") or ():
+            yield from _steps(step)
+    elif stage:
+        yield stage
+
+
+def _decoder_of(config: dict[str, Any]) -> Callable[[str], bytes]:
+    """What the tokenizer's decoder does to one piece in the middle of a text."""
+    steps = list(_steps(config.get("decoder"))) or [
+        step
+        for step in _steps(config.get("pre_tokenizer"))
+        if step["type"] in ("ByteLevel", "Metaspace")
+    ]
+    if not steps:
+        raise ValueError(
+            "it has no decoder, so the bytes of its tokens are unknown; pass them to "
+            "Vocabulary(...) instead"
+        )
+    edits: list[Callable[[str], str]] = []
+    encode: Callable[[str], bytes] = str.encode
+    fused = False
+    for step in steps:
+        kind = step["type"]
+        if kind == "ByteLevel":
+            encode, fused = _decode_byte_level, True
+        elif kind == "ByteFallback":
+            encode = _decode_byte_piece
+        elif kind == "Fuse":
+            fused = True
+        elif not (kind == "Strip" and fused):  # That trims only the ends of the whole text.
+            edits.append(_edit_of(step))
+
+    def decode(piece: str) -> bytes:
+        for edit in edits:
+            piece = edit(piece)
+        return encode(piece)
+
+    return decode if edits else encode
+
+
+def _edit_of(step: dict[str, Any]) -> Callable[[str], str]:
+    def join_word_piece(piece: str) -> str:
+        prefix = step["prefix"]
+        piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
+        return _WORDPIECE_CLEANUP.sub("", piece) if step.get("cleanup") else piece
+
+    match step:
+        case {"type": "Metaspace", "replacement": old} | {"type": "BPEDecoder", "suffix": old}:
+            return lambda piece: piece.replace(old, " ")
+        case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+            return lambda piece: piece.replace(old, new)
+        case {"type": "WordPiece"}:
+            return join_word_piece
+    raise ValueError(f"its decoder step {json.dumps(step)} is not supported")
+
+
+def _byte_level_table() -> dict[int, int]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    # A piece that holds a hidden byte as itself is not in this form: make its encoding fail.
+    return {0x100 + k: byte for k, byte in enumerate(hidden)} | dict.fromkeys(hidden, 0xFFFD)
+
+
+_BYTE_LEVEL = _byte_level_table()
+
+
+def _decode_byte_level(piece: str) -> bytes:
+    try:
+        return piece.translate(_BYTE_LEVEL).encode("latin-1")
+    except UnicodeEncodeError:  # Added tokens are stored as plain text.
+        return piece.encode()
+
+
+def _decode_byte_piece(piece: str) -> bytes:
+    byte = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.encode()

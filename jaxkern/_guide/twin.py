@@ -1,0 +1,195 @@
+"""The guide's kernels in plain JAX, for one row. Every token is walked, with no short cuts."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._guide import state as row_at
+from jaxkern._guide.state import NO_BUDGET, Status
+from jaxkern._guide.token_index import REAL_MASK, STOP_MASK, TokenIndex
+from jaxkern.grammar import _table as at
+from jaxkern.grammar._distances import NEVER
+from jaxkern.grammar._limits import FREE_DEPTH, MAX_DEPTH
+
+Index: TypeAlias = TokenIndex[jax.Array]
+
+# Tokens of like length are walked together, so that a few long ones do not hold up the rest.
+_TOKENS_AT_ONCE = 2048
+
+
+class _Cursor(NamedTuple):
+    alive: jax.Array
+    state: jax.Array
+    tally: jax.Array  # The top frame's count.
+    need_below: jax.Array
+    depth: jax.Array
+    intact: jax.Array  # How many of the row's own frames are still on the stack.
+    pushed: jax.Array  # int32[max_pushes, 2]: the frames above those, the top one first.
+
+
+class _Row:
+    """One row of a state, with the table of its slot."""
+
+    def __init__(self, words: jax.Array, tables: jax.Array, index: Index, max_pushes: int) -> None:
+        self.words, self.tables, self.index, self.max_pushes = words, tables, index, max_pushes
+        self.frames = words[row_at.FRAMES :].reshape(MAX_DEPTH, 2)
+        slot, depth = words[row_at.SLOT], words[row_at.DEPTH]
+        self.running = words[row_at.STATUS] == int(Status.RUNNING)
+        self.current = (
+            self.running
+            & (slot >= 0)
+            & (slot < len(tables))
+            & (depth >= 0)
+            & (depth <= MAX_DEPTH)
+            & (words[row_at.GENERATION] == self.read(at.GENERATION))
+        )
+        self.unconstrained = self.read(at.START) == 0
+
+    def read(self, offset: jax.Array | int) -> jax.Array:
+        return self.tables.at[self.words[row_at.SLOT], offset].get(mode="clip")
+
+    def need(self, cursor: _Cursor) -> jax.Array:
+        return cursor.need_below + self.read(cursor.state + at.NEED)
+
+    def entry(self, cursor: _Cursor, symbol: jax.Array) -> jax.Array:
+        in_row = self.read(self.read(cursor.state + at.ROW) + self.read(at.COLUMNS + symbol))
+        is_own = symbol == self.read(cursor.state + at.SYMBOL)
+
+        def pass_guard(entry: jax.Array) -> jax.Array:
+            guard = entry >> at.PAYLOAD_SHIFT
+            within = cursor.tally <= self.read(guard + at.MAX_COUNT)
+            chosen = self.read(jnp.where(within, guard + at.WITHIN, guard + at.BEYOND))
+            loops = (chosen & at.KIND_MASK == at.GUARD) & (chosen >= entry)
+            return jnp.where(loops, at.DEAD, chosen)
+
+        entry = jnp.where(is_own, self.read(cursor.state + at.ENTRY), in_row)
+        return lax.while_loop(lambda entry: entry & at.KIND_MASK == at.GUARD, pass_guard, entry)
+
+    def state_after(self, call: jax.Array, exit_: jax.Array, wanted: jax.Array) -> jax.Array:
+        def halve(span: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            pair, count = span
+            middle = pair + count // 2 * 2
+            return jnp.where(self.read(middle) <= exit_, middle, pair), count - count // 2
+
+        count = jnp.where(wanted, self.read(call + at.RETURN_COUNT), 0)
+        pair, _ = lax.while_loop(lambda s: s[1] > 1, halve, (self.read(call + at.RETURNS), count))
+        return self.read(pair + 1)
+
+    def step(self, cursor: _Cursor, symbol: jax.Array) -> _Cursor:
+        entry = self.entry(cursor, symbol)
+        kind, payload = entry & at.KIND_MASK, entry >> at.PAYLOAD_SHIFT
+        count = cursor.tally + (entry & at.COUNTS) // at.COUNTS
+        moved = cursor._replace(alive=entry != at.DEAD, state=payload, tally=count)
+        pushed = _Cursor(
+            alive=cursor.depth < MAX_DEPTH,
+            state=self.read(payload + at.CALLEE),
+            tally=jnp.zeros_like(count),
+            need_below=cursor.need_below + self.read(payload + at.NEED_AFTER),
+            depth=cursor.depth + 1,
+            intact=cursor.intact,
+            pushed=jnp.concatenate([jnp.stack([payload, count])[None], cursor.pushed[:-1]]),
+        )
+        own_frame = self.frames.at[cursor.depth - 1].get(mode="clip")
+        call, callers_count = jnp.where(cursor.depth > cursor.intact, cursor.pushed[0], own_frame)
+        popped = _Cursor(
+            alive=cursor.depth > 0,
+            state=self.state_after(call, payload, kind == at.POP),
+            tally=callers_count,
+            need_below=cursor.need_below - self.read(call + at.NEED_AFTER),
+            depth=cursor.depth - 1,
+            intact=jnp.minimum(cursor.intact, cursor.depth - 1),
+            pushed=jnp.roll(cursor.pushed, -1, axis=0),
+        )
+        after: _Cursor = jax.tree.map(lambda *xs: lax.select_n(kind, *xs), moved, pushed, popped)
+        need = self.need(after)
+        detour = (kind != at.POP) & (need >= self.need(cursor)) & (need < NEVER)
+        return after._replace(alive=after.alive & ~(detour & (after.depth > FREE_DEPTH)))
+
+    def symbol_of(self, token: jax.Array) -> jax.Array:
+        """The symbol of a special token that the grammar names, or else -1."""
+        count = jnp.minimum(self.read(at.SPECIAL_COUNT), self.tables.shape[1])
+        first = self.read(at.SPECIALS)
+        found = lax.while_loop(
+            lambda k: (k < count) & (self.read(first + k) != token), lambda k: k + 1, jnp.int32(0)
+        )
+        return jnp.where(found < count, 256 + found, -1)
+
+    def walk(self, token: jax.Array) -> _Cursor:
+        """The cursor after `token`, alive if the text can then be finished within the budget."""
+        offsets, text, words = self.index.offsets, self.index.text, self.words
+        first = offsets.at[token].get(mode="clip")
+        length = jnp.minimum(offsets.at[token + 1].get(mode="clip") - first, len(text))
+        special = self.symbol_of(token)
+        length = jnp.where(special >= 0, 1, length)
+
+        def read_next(carry: tuple[jax.Array, _Cursor]) -> tuple[jax.Array, _Cursor]:
+            done, cursor = carry
+            byte = text.at[first + done].get(mode="clip").astype(jnp.int32)
+            return done + 1, self.step(cursor, jnp.where(special >= 0, special, byte))
+
+        start = _Cursor(
+            alive=self.current & ~self.unconstrained & (length > 0),
+            state=words[row_at.STATE],
+            tally=words[row_at.COUNT],
+            need_below=words[row_at.NEED_BELOW],
+            depth=words[row_at.DEPTH],
+            intact=words[row_at.DEPTH],
+            pushed=jnp.zeros((self.max_pushes, 2), jnp.int32),
+        )
+        _, cursor = lax.while_loop(
+            lambda carry: carry[1].alive & (carry[0] < length), read_next, (jnp.int32(0), start)
+        )
+        # This token and the stop token both come out of the budget.
+        fits = self.need(cursor) <= jnp.minimum(words[row_at.TOKENS_LEFT] - 2, NEVER - 1)
+        return cursor._replace(alive=cursor.alive & fits)
+
+    def may_stop(self) -> jax.Array:
+        accepting = self.read(self.words[row_at.STATE] + at.ACCEPTING) != 0
+        return ~self.current | self.unconstrained | accepting
+
+    def takes_anything(self) -> jax.Array:
+        return self.current & self.unconstrained & (self.words[row_at.TOKENS_LEFT] > 1)
+
+
+def bitmask(
+    words: jax.Array, tables: jax.Array, *arrays: jax.Array, max_pushes: int
+) -> list[jax.Array]:
+    index = TokenIndex(*arrays)
+    row = _Row(words, tables, index, max_pushes)
+    width = index.masks.shape[1]
+    at_once = min(_TOKENS_AT_ONCE, 32 * width)
+    padded = -(-32 * width // at_once) * at_once
+    lengths = jnp.diff(index.offsets)
+    tokens = jnp.argsort(jnp.pad(lengths, (0, padded - len(lengths)))).astype(jnp.int32)
+    alive = lax.map(lambda token: row.walk(token).alive, tokens, batch_size=at_once)
+    bits = jnp.zeros(padded, jnp.int32).at[tokens].set(alive.astype(jnp.int32) << tokens % 32)
+    walked = bits.reshape(-1, 32).sum(axis=1, dtype=jnp.int32)[:width]
+    stops = jnp.where(row.may_stop(), index.masks[STOP_MASK], 0)
+    return [jnp.where(row.takes_anything(), index.masks[REAL_MASK], walked | stops)]
+
+
+def advance(
+    words: jax.Array, tables: jax.Array, *arrays: jax.Array, max_pushes: int
+) -> list[jax.Array]:
+    index, token = TokenIndex(*arrays[:-1]), arrays[-1]
+    row = _Row(words, tables, index, max_pushes)
+    known = row.current & (token >= 0) & (token < len(index.offsets) - 1)
+    in_mask = (index.masks.at[:, token // 32].get(mode="clip") >> token % 32) & 1 != 0
+    stops = known & in_mask[STOP_MASK] & row.may_stop()
+    cursor = row.walk(token)
+    goes_on = known & ~stops & (cursor.alive | (in_mask[REAL_MASK] & row.takes_anything()))
+
+    level = jnp.arange(MAX_DEPTH, dtype=jnp.int32)[:, None]
+    pushed = cursor.pushed.at[cursor.depth - 1 - level[:, 0]].get(mode="clip")
+    frames = jnp.where(
+        level < cursor.intact, row.frames, jnp.where(level < cursor.depth, pushed, 0)
+    )
+    left = words[row_at.TOKENS_LEFT]
+    left = jnp.where(left == NO_BUDGET, left, left - 1)
+    fields = jnp.stack([cursor.state, cursor.tally, cursor.need_below, cursor.depth, left])
+    moved = jnp.concatenate([words[: row_at.STATE], fields, frames.ravel()])
+    status = jnp.where(stops, jnp.int32(Status.FINISHED), jnp.int32(Status.REJECTED))
+    ended = words.at[row_at.STATUS].set(status)
+    return [jnp.where(goes_on, moved, jnp.where(row.running, ended, words))]

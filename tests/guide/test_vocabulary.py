@@ -1,0 +1,168 @@
+"""Each kind of tokenizer gives the bytes that its own decoder does."""
+
+import codecs
+import io
+import json
+
+import pytest
+
+from jaxkern import Vocabulary
+
+TEXT = 'the cat said {"é": "日本 😀"}\n\tand the  dog sat'
+CORPUS = ["the cat and the dog sat on the mat", "the café said é"] * 20
+
+
+def text_of(vocab, ids):
+    return b"".join(vocab.tokens[token] for token in ids).decode()
+
+
+@pytest.fixture
+def byte_level():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(CORPUS, 300, special_tokens=["<end>"], show_progress=False)
+    tokenizer.add_tokens(["<think>", "two words"])
+    return tokenizers.Tokenizer.from_str(tokenizer.to_str())
+
+
+def test_byte_level_bpe(byte_level):
+    vocab = Vocabulary.from_tokenizer(byte_level, stop_tokens=[0], size=320)
+    text = TEXT + "<think>two words"
+    assert text_of(vocab, byte_level.encode(text).ids) == text
+    assert {bytes([byte]) for byte in range(256)} <= set(vocab.tokens)
+    assert (vocab.tokens[0], vocab.stop_tokens, vocab.size) == (None, (0,), 320)
+
+
+def test_a_file_reads_the_same_with_a_byte_order_mark_and_crlf(byte_level, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    document = byte_level.to_str(pretty=True).replace("\n", "\r\n")
+    path.write_bytes(codecs.BOM_UTF8 + document.encode())
+    expected = Vocabulary.from_tokenizer(byte_level, stop_tokens=0)
+    assert Vocabulary.from_tokenizer(path, stop_tokens=0) == expected
+    assert Vocabulary.from_tokenizer(str(path), stop_tokens=1) != expected
+    with pytest.raises(ValueError, match="names no stop token"):
+        Vocabulary.from_tokenizer(path)
+
+
+def test_transformers(byte_level):
+    transformers = pytest.importorskip("transformers")
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level, eos_token="<end>")
+    assert Vocabulary.from_tokenizer(wrapped) == Vocabulary.from_tokenizer(
+        byte_level, stop_tokens=0
+    )
+
+
+def test_tiktoken():
+    tiktoken = pytest.importorskip("tiktoken")
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
+    encoding = tiktoken.Encoding(
+        "test", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 260}
+    )
+    vocab = Vocabulary.from_tokenizer(encoding)
+    assert text_of(vocab, encoding.encode(TEXT)) == TEXT
+    assert (vocab.tokens[257:], vocab.stop_tokens) == ((b"the", None, None, None), (260,))
+
+
+def test_sentencepiece():
+    sentencepiece = pytest.importorskip("sentencepiece")
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    vocab = Vocabulary.from_tokenizer(processor)
+    assert text_of(vocab, processor.encode(TEXT)) == " " + TEXT
+    assert vocab.tokens[processor.piece_to_id("▁the")] == b" the"
+    assert vocab.tokens[processor.piece_to_id("<0x0A>")] == b"\n"
+    assert (vocab.tokens[:3], vocab.stop_tokens) == ((None, None, None), (2,))
+
+
+LLAMA_DECODER = {
+    "type": "Sequence",
+    "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "decoder", "expected"),
+    [
+        (
+            {"vocab": {"<unk>": 0, "▁the": 1, "<0x0A>": 2}, "unk_token": "<unk>"},
+            LLAMA_DECODER,
+            (None, b" the", b"\n"),
+        ),
+        (
+            {"vocab": [["<unk>", 0], ["▁a", -1], ["<0x0A>", -2]], "unk_id": 0},
+            {"type": "Metaspace", "replacement": "▁"},
+            (None, b" a", b"<0x0A>"),
+        ),
+        (
+            {"vocab": {"[UNK]": 0, "play": 1, "##ing": 2, ".": 3}, "unk_token": "[UNK]"},
+            {"type": "WordPiece", "prefix": "##", "cleanup": True},
+            (None, b" play", b"ing", b"."),
+        ),
+        (
+            {"vocab": {"a": 1, "b</w>": 2}},
+            {"type": "BPEDecoder", "suffix": "</w>"},
+            (None, b"a", b"b "),
+        ),
+    ],
+)
+def test_decoders(model, decoder, expected, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps({"model": model, "decoder": decoder}))
+    assert Vocabulary.from_tokenizer(path, stop_tokens=0).tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ('{"model":\n}', "line 2 column 1"),
+        ('{"eos_token": "</s>"}', "no field 'model'"),
+        ('{"model": {"vocab": {"a": 0}}}', "no decoder"),
+        ('{"model": {"vocab": {"a": 0}}, "decoder": {"type": "CTC"}}', "CTC.*not supported"),
+        ('{"model": {"vocab": {"a": 10000000000}}}', "token ids from 0"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(document, message, tmp_path):
+    path = tmp_path / "broken.json"
+    path.write_text(document)
+    with pytest.raises(ValueError, match=f"broken.json.*{message}"):
+        Vocabulary.from_tokenizer(path, stop_tokens=0)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "error", "message"),
+    [
+        (["a", None], {"stop_tokens": 1}, TypeError, r"tokens\[0\] must be bytes"),
+        ([b"a", None], {"stop_tokens": []}, ValueError, "stop_tokens"),
+        ([b"a", None], {"stop_tokens": [2], "size": 4}, ValueError, "stop_tokens"),
+        ([b"a", None], {"stop_tokens": "</s>"}, TypeError, "stop_tokens"),
+        ([None, b"a"], {"stop_tokens": 0, "size": 1}, ValueError, "size"),
+    ],
+)
+def test_bad_arguments(tokens, options, error, message):
+    with pytest.raises(error, match=message):
+        Vocabulary(tokens, **options)
+
+
+def test_other_objects_are_refused():
+    with pytest.raises(TypeError, match="got dict"):
+        Vocabulary.from_tokenizer({"a": 0})
+
+
+def test_decode_leaves_out_ids_without_text():
+    vocab = Vocabulary([b"\xc3", b"\xa9", None, b"</s>"], stop_tokens=3, size=8)
+    assert vocab.decode([0, 2, 1, 3, -1, 7]) == "é"
