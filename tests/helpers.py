@@ -13,6 +13,13 @@ FLOAT_DTYPES = [*LOGIT_DTYPES, "float64"]
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
+def huge(test):
+    """Marks a test that takes much of a large GPU's memory. One worker runs all of these."""
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    skip = pytest.mark.skipif(memory < 28 << 30, reason="needs a GPU of 40 GB")
+    return pytest.mark.xdist_group("huge")(skip(test))
+
+
 def kernels_in(compiled):
     """The names of the jaxkern kernels that a compiled program calls."""
     return set(re.findall(r'custom_call_target="jaxkern_(\w+)"', compiled.as_text()))

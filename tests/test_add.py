@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, needs_gpu, normal, run
+from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, huge, normal, run
 
 
 @pytest.mark.parametrize("x_dtype, residual_dtype", list(itertools.product(FLOAT_DTYPES, repeat=2)))
@@ -82,7 +82,7 @@ def test_a_traced_scale_is_refused():
         jax.jit(lambda x, scale: jk.residual_add(x, x, x_scale=scale))(jnp.ones(3), 2.0)
 
 
-@needs_gpu
+@huge
 def test_past_two_to_the_31_elements():
     def tail():
         x = jnp.ones(2**31 + 13, "bfloat16")

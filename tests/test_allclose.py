@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from helpers import LOGIT_DTYPES, f64, jit_calling, needs_gpu, normal, run
+from helpers import LOGIT_DTYPES, f64, huge, jit_calling, normal, run
 
 both = pytest.mark.parametrize("allclose", [jk.allclose, jk.reference.allclose], ids=["op", "twin"])
 FLOAT_PAIRS = [*itertools.product(LOGIT_DTYPES, repeat=2), ("float64", "float64")]
@@ -127,7 +127,7 @@ def test_works_on_values_that_are_being_differentiated():
     assert (gradient(2.0), gradient(5.0)) == (3, 1)
 
 
-@needs_gpu
+@huge
 @pytest.mark.parametrize("shape", [(2**31 + 16,), (2**28 + 2, 8), (2**28 + 2, 9)], ids=str)
 def test_past_two_to_the_31_elements(shape):
     def with_last(value):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from helpers import FLOAT_DTYPES, assert_same, jit_calling, needs_gpu, normal, run
+from helpers import FLOAT_DTYPES, assert_same, huge, jit_calling, normal, run
 
 INT32_MAX = 2**31 - 1
 
@@ -165,7 +165,7 @@ def test_gradients_follow_the_rows(rng, kernel, op):
     assert_same(d_embeddings, np.concatenate([cotangent[2:], np.zeros((1, 3), "float32")]))
 
 
-@needs_gpu
+@huge
 def test_past_two_to_the_31_elements(rng):
     tokens, embeddings = 2**19 + 8, normal(rng, (4, 4096), "bfloat16")
 

@@ -1,4 +1,4 @@
-"""The forward kernel and its twin. A batch element is `[width, inner]`, normalised along `width`."""
+"""The forward kernel and its twin. A batch element is `[width, inner]`, normalised on axis 0."""
 
 from typing import Any, NamedTuple
 

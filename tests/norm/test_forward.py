@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, needs_gpu, normal, run
+from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, huge, normal, run
 from norm.oracle import assert_norm, normalised
 
 both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
@@ -181,7 +181,7 @@ def test_a_nan_stays_in_its_row(rng, width):
     assert_norm(y[::2], x[::2], None, None, True, out_dtype="bfloat16")
 
 
-@needs_gpu
+@huge
 @pytest.mark.parametrize(
     "core", [(8, 1), (128, 1), (4099, 1), (65536, 1), (600001, 1), (16, 64), (16, 49)], ids=str
 )
