@@ -1,0 +1,1 @@
+"""Programs that use jaxkern. Run them from the root of the clone."""
