@@ -13,7 +13,7 @@ from jaxkern.grammar._limits import (
 )
 from jaxkern.grammar._network import BYTES, Network
 
-_MAX_INLINING_ROUNDS = 32
+_MAX_INLINING_ROUNDS = 8
 
 
 class NothingMatches(GrammarError):
@@ -25,19 +25,29 @@ class Automaton:
 
     def __init__(self, network: Network) -> None:
         self.network = network
+        self._distances = measure(network)
+        _check(network, self._distances)
+        try:
+            self.table = determinize(network, self._distances)
+        except Clash as clash:
+            self.table = self._inlined(clash)
+
+    def _inlined(self, clash: Clash) -> _table.Table:
+        """Where one grammar pushes on a byte that another just reads, copies the call in line."""
         for _ in range(_MAX_INLINING_ROUNDS):
-            self._distances = measure(network)
-            _check(network, self._distances)
             try:
-                self.table = determinize(network, self._distances)
-                return
-            except Clash as clash:
-                if not all(network.inline(*call) for call in sorted(clash.calls)):
+                if not all(self.network.inline(*call) for call in sorted(clash.calls)):
                     break
+                self._distances = measure(self.network)
+                return determinize(self.network, self._distances)
+            except Clash as deeper:
+                clash = deeper
+            except LimitError:
+                break
         raise GrammarError(
             "the grammars cannot be combined exactly: one reads as plain text what the other "
-            "reads as JSON with nesting or a length bound. Put a marker between them, or let "
-            "them start differently"
+            "reads as JSON with free nesting or a length bound. Put a marker between them, or "
+            "let them start differently"
         )
 
     def table_for(self, alphabet: Alphabet) -> _table.Table:

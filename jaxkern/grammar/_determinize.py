@@ -245,6 +245,8 @@ class _Builder:
             return self.plain_entry(moves) | flag
         rest = tuple(move for move, bound in zip(moves, bounds, strict=True) if bound > tightest)
         beyond = self.entry_of(rest) if rest else DEAD
+        if tightest < 0:
+            return beyond
         within = self.plain_entry(moves) | flag
         offset = len(self.words)
         self.words += (tightest, within, beyond, 0)

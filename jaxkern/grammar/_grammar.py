@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern.grammar import _language, _table
-from jaxkern.grammar._automaton import Automaton
+from jaxkern.grammar import _language, _regex, _schema, _table
+from jaxkern.grammar._automaton import Automaton, NothingMatches
 from jaxkern.grammar._language import Language
 from jaxkern.grammar._limits import GrammarError, check_states, metered, spend
 from jaxkern.grammar._network import Network
@@ -81,6 +82,47 @@ class Grammar:
             raise GrammarError("from_choices: choices is empty, so no text could match")
         with metered():
             return cls._from_language(_language.one_of(texts))
+
+    @classmethod
+    def from_regex(cls, pattern: str) -> Grammar:
+        r"""The texts that `re.fullmatch(pattern, text)` accepts.
+
+        The syntax is Python's, with `\p{..}` for general categories. Back-references, look-around,
+        atomic groups and possessive repeats are refused.
+        """
+        if not isinstance(pattern, str):
+            raise TypeError(f"from_regex: pattern must be a str, got {type(pattern).__name__}")
+        with metered():
+            return cls._from_language(_regex.full_match(pattern))
+
+    @classmethod
+    def from_json_schema(
+        cls,
+        schema: Any,
+        *,
+        whitespace: str = " ?",
+        extra_properties: bool = False,
+        lenient: bool = False,
+    ) -> Grammar:
+        """JSON texts that are valid under `schema`, with keys in their declared order.
+
+        Args:
+            schema: A dict, JSON text or bytes, a `Path`, or a pydantic model.
+            whitespace: The regex for a gap between JSON tokens. None leads or trails.
+            extra_properties: Whether to allow undeclared keys wherever the schema does. Without
+                it, an object that declares properties gets only those.
+            lenient: Whether to drop a keyword that cannot be enforced, with a warning, instead of
+                raising `GrammarError`.
+        """
+        with metered():
+            network, dropped = _schema.translate(schema, whitespace, extra_properties, lenient)
+            for message in dropped:
+                warnings.warn(f"{message}; it is dropped", stacklevel=2)
+            try:
+                return cls._compile(network)
+            except NothingMatches:
+                keys = "" if extra_properties else ", without the keys of extra_properties=True"
+                raise GrammarError(f"nothing satisfies the schema at #{keys}") from None
 
     @classmethod
     def token(cls, token_id: SupportsIndex) -> Grammar:

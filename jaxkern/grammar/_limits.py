@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 from collections.abc import Iterator
 
 
@@ -9,6 +10,10 @@ class GrammarError(ValueError):
     """A grammar is malformed, cannot be enforced, matches nothing, or is past a limit."""
 
     __module__ = "jaxkern"
+
+
+class UnenforceableError(GrammarError):
+    """Something is well formed, but an automaton cannot hold a text to it."""
 
 
 class LimitError(GrammarError):
@@ -30,12 +35,17 @@ _steps_left: contextvars.ContextVar[list[int]] = contextvars.ContextVar("steps_l
 def metered() -> Iterator[None]:
     """Gives the enclosed compilation MAX_STEPS to spend."""
     token = _steps_left.set([MAX_STEPS])
+    # A compilation makes many objects and few cycles, so collections would only take its time.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         yield
     except RecursionError:
         raise LimitError("the grammar is nested too deeply to compile") from None
     finally:
         _steps_left.reset(token)
+        if collects:
+            gc.enable()
 
 
 def spend(steps: int) -> None:

@@ -1,0 +1,302 @@
+"""Expands a term into a union of shapes, through `allOf`, `anyOf`, `oneOf`, `not` and the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxkern.grammar import _language
+from jaxkern.grammar._language import NO_TEXT, Language
+from jaxkern.grammar._limits import GrammarError, spend
+from jaxkern.grammar._schema import keywords, shapes
+from jaxkern.grammar._schema.document import Document, Node
+from jaxkern.grammar._schema.keywords import Reader
+from jaxkern.grammar._schema.shapes import EVERY_SHAPE, Array, Object, Shape, String
+from jaxkern.grammar._schema.terms import NOTHING, Constant, Factor, Not, Term, both, negated
+
+# The most shapes that combining may add to a union. Each is one more rule in the automaton.
+MAX_CASES = 512
+# How many levels down two shapes are searched for a proof that they share no value.
+_PROOF_DEPTH = 8
+
+
+class _Case(NamedTuple):
+    """A shape, less some terms. Subtracting waits until the rest of the schema has narrowed it."""
+
+    shape: Shape
+    less: tuple[Not, ...] = ()
+
+
+_EVERY_CASE = [_Case(shape) for shape in EVERY_SHAPE]
+
+
+class _Cycle(GrammarError):
+    """A term was needed while it was being expanded."""
+
+
+class Solver:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self._cases: dict[Factor, list[_Case]] = {}
+        self._shapes: dict[Term, list[Shape]] = {}
+        self._empty: dict[tuple[Term, int], bool] = {}
+        self._open_proofs = 0
+        self._expanding: set[Factor | Term] = set()
+
+    def term_of(self, node: Node) -> Term:
+        return keywords.term_of(self.document, node)
+
+    def shapes_of(self, term: Term) -> list[Shape]:
+        if term not in self._shapes:
+            if term in self._expanding:
+                raise _Cycle(f"{term[0].pointer}: refers to itself without reading any value")
+            self._expanding.add(term)
+            try:
+                found = [shape for case in self._cases_of(term) for shape in self._settle(case)]
+            finally:
+                self._expanding.remove(term)
+            self._shapes[term] = list(dict.fromkeys(found))
+        return self._shapes[term]
+
+    def is_empty(self, term: Term, depth: int = _PROOF_DEPTH) -> bool:
+        """True only with a proof. An empty term that gets by is trimmed from the network."""
+        if not term or term is NOTHING:
+            return term is NOTHING
+        spend(2)
+        if (term, depth) not in self._empty:
+            if self._open_proofs == _PROOF_DEPTH:
+                return False
+            self._open_proofs += 1
+            try:
+                empty = all(self._is_void(shape, depth - 1) for shape in self.shapes_of(term))
+            except _Cycle:
+                empty = False
+            finally:
+                self._open_proofs -= 1
+            self._empty[term, depth] = empty
+        return self._empty[term, depth]
+
+    def _is_void(self, shape: Shape, depth: int = _PROOF_DEPTH) -> bool:
+        if not depth:
+            return False
+        if isinstance(shape, Array):
+            needed = [*shape.prefix, shape.rest][: shape.fewest]
+            return any(self.is_empty(term, depth) for term in needed) or any(
+                all(self.is_empty(both(some.term, item), depth) for item in items)
+                for some in shape.some
+                for items in [(*shape.prefix[some.first :], shape.rest)]
+            )
+        if isinstance(shape, Object):
+            needed = [term for name, term in shape.named.items() if name in shape.required]
+            return any(self.is_empty(term, depth) for term in needed) or any(
+                self._lacks(shape, some, depth) for some in shape.some
+            )
+        return False
+
+    def _lacks(self, shape: Object, some: shapes.SomeMember, depth: int) -> bool:
+        """Whether no member of the shape can be the one that `some` asks for."""
+        named = [term for name, term in shape.named.items() if some.covers(name)]
+        if not all(self.is_empty(both(term, some.term), depth) for term in named):
+            return False
+        keys = some.keys
+        for held, term in shape.others:
+            if self.is_empty(both(term, some.term), depth):
+                keys = NO_TEXT if held is keys else keys - held
+        return not keys
+
+    def _plainly_apart(self, first: Shape, second: Shape) -> bool:
+        """The cheap proof that serves tagged unions, tried before two objects are merged."""
+        if not (isinstance(first, Object) and isinstance(second, Object)):
+            return False
+        return any(
+            self.is_empty(both(one.named[name], other.member(name)), 1)
+            for one, other in [(first, second), (second, first)]
+            for name in one.named
+            if name in one.required
+        )
+
+    def _settle(self, case: _Case) -> list[Shape]:
+        left = [case.shape]
+        for avoided in case.less:
+            before = left
+            for taken in self.shapes_of(avoided.term):
+                left = [
+                    rest for shape in left for rest in self._minus(shape, taken, avoided.pointer)
+                ]
+                if len(left) > MAX_CASES:
+                    self._too_many_cases(avoided.pointer)
+                    left = before
+                    break
+        return left
+
+    def _minus(self, shape: Shape, taken: Shape, pointer: str) -> Iterator[Shape]:
+        """Disjoint shapes: each fails one condition of `taken` and meets those before it."""
+        spend(1)
+        if type(shape) is not type(taken) or self._plainly_apart(shape, taken):
+            yield shape
+            return
+        common = shapes.meet(shape, taken)
+        if common is None or self._is_void(common):
+            yield shape
+            return
+        if isinstance(shape, String) and isinstance(taken, String) and _is_list(shape, taken):
+            kept = tuple(set(shape.values or ()).difference(taken.values or ()))
+            yield from [dataclasses.replace(shape, values=tuple(sorted(kept)))] if kept else []
+            return
+        rest: Shape | None = shape
+        for holds, fails in taken.conditions(pointer):
+            failing = rest and shapes.meet(rest, fails)
+            if rest and failing and not self._is_void(failing):
+                yield failing
+                rest = shapes.meet(rest, holds)
+        if (
+            isinstance(rest, Array)
+            and isinstance(taken, Array)
+            and taken.unique
+            and not rest.unique
+        ):
+            self.document.cannot_enforce(taken.unique, f"{pointer} asks for a repeated item")
+
+    def _too_many_cases(self, pointer: str) -> None:
+        self.document.cannot_enforce(pointer, f"it splits a value into over {MAX_CASES} cases")
+
+    def _cases_of(self, term: Term) -> list[_Case]:
+        cases = _EVERY_CASE
+        for factor in term:
+            if factor not in self._cases:
+                if factor in self._expanding:
+                    raise _Cycle(f"{factor.pointer}: refers to itself without reading any value")
+                self._expanding.add(factor)
+                try:
+                    self._cases[factor] = self._expand(factor)
+                finally:
+                    self._expanding.remove(factor)
+            cases = self._product(cases, self._cases[factor], factor.pointer)
+        return cases
+
+    def _product(self, firsts: list[_Case], seconds: list[_Case], pointer: str) -> list[_Case]:
+        if firsts is _EVERY_CASE or seconds is _EVERY_CASE:
+            return seconds if firsts is _EVERY_CASE else firsts
+        spend(len(firsts) * len(seconds) // 2)
+        branches = _count_objects(firsts) > 1 or _count_objects(seconds) > 1
+        cases: dict[_Case, None] = {}
+        for first in firsts:
+            for second in seconds:
+                if branches and self._plainly_apart(first.shape, second.shape):
+                    continue
+                if shape := shapes.meet(first.shape, second.shape):
+                    spend(4)
+                    cases[_Case(shape, tuple(dict.fromkeys(first.less + second.less)))] = None
+            if len(cases) > MAX_CASES + max(len(firsts), len(seconds)):
+                self._too_many_cases(pointer)
+                return firsts
+        return list(cases)
+
+    def _expand(self, factor: Factor) -> list[_Case]:
+        if isinstance(factor, Constant):
+            return [_Case(keywords.shape_of_constant(factor.value, factor.pointer))]
+        if isinstance(factor, Not):
+            return _less(_EVERY_CASE, factor) if factor.term else []
+        spend(20)
+        reader = Reader(self.document, factor, self._strings_of)
+        steps = [keyword for keyword in reader.keywords if keyword in keywords.APPLICATORS]
+        # Keys are written in the order that their `properties` stand in the document.
+        order = list(reader.keywords)
+        own_place = order.index("properties") if "properties" in order else -1
+        cases = _EVERY_CASE
+        own = [_Case(shape) for shape in reader.own_shapes()]
+        steps.insert(sum(order.index(step) < own_place for step in steps), "type")
+        for keyword in steps:
+            for union in [own] if keyword == "type" else self._unions(reader, keyword):
+                cases = self._product(cases, union, factor.at(keyword))
+        return cases
+
+    def _unions(self, reader: Reader, keyword: str) -> Iterator[list[_Case]]:
+        """Unions that a value must be in, each of them, to satisfy the keyword."""
+        node, pointer = reader.node, reader.node.at(keyword)
+        match keyword:
+            case "$ref":
+                if target := self.document.resolve(node):
+                    yield self._cases_of(self.term_of(target))
+            case "const":
+                yield _constants([reader.keywords[keyword]], pointer)
+            case "enum":
+                yield _constants(reader.get(keyword, list | tuple, "an array", ()), pointer)
+            case "allOf":
+                for index in reader.listed(keyword):
+                    yield self._cases_of(reader.term(keyword, index))
+            case "anyOf":
+                branches = [self._cases_of(reader.term(keyword, i)) for i in reader.listed(keyword)]
+                yield list(dict.fromkeys(case for branch in branches for case in branch))
+            case "oneOf":
+                yield self._one_of(reader)
+            case "not":
+                yield _less(_EVERY_CASE, negated(reader.avoided_term(keyword), pointer))
+            case "if":
+                if "then" in reader.keywords or "else" in reader.keywords:
+                    then = self._cases_of(both(reader.term("if"), reader.term("then")))
+                    otherwise = self._cases_of(reader.term("else"))
+                    yield then + _less(otherwise, negated(reader.avoided_term("if"), pointer))
+            case "dependencies" | "dependentRequired" | "dependentSchemas":
+                for name in reader.mapped(keyword):
+                    yield self._dependency(reader, keyword, name)
+            case _:
+                self.document.cannot_enforce(pointer, "its target depends on the path taken to it")
+
+    def _one_of(self, reader: Reader) -> list[_Case]:
+        indices, pointer = reader.listed("oneOf"), reader.node.at("oneOf")
+        rivals = [negated(reader.avoided_term("oneOf", index), pointer) for index in indices]
+        spend(len(rivals) ** 2 // 16)
+        return [
+            case
+            for index in indices
+            for case in _less(
+                self._cases_of(reader.term("oneOf", index)), *rivals[:index], *rivals[index + 1 :]
+            )
+        ]
+
+    def _dependency(self, reader: Reader, keyword: str, name: str) -> list[_Case]:
+        value = reader.keywords[keyword][name]
+        present = shapes.requiring([name])
+        if keyword == "dependentRequired" or isinstance(value, list | tuple):
+            present = shapes.requiring([name, *reader.names(keyword, value)])
+            consequence = _EVERY_CASE
+        else:
+            consequence = self._cases_of(reader.term(keyword, name))
+        absent = [*(s for s in EVERY_SHAPE if not isinstance(s, Object)), Object({name: NOTHING})]
+        with_name = self._product([_Case(present)], consequence, reader.node.at(keyword))
+        return [*map(_Case, absent), *with_name]
+
+    def _strings_of(self, term: Term) -> Language | None:
+        try:
+            found = [shape for shape in self.shapes_of(term) if isinstance(shape, String)]
+        except _Cycle:
+            return None
+        language = NO_TEXT
+        for shape in found:
+            if shape.sure is not shape.possible:
+                return None
+            if shape.values is not None:
+                language |= _language.one_of(shape.values)
+            else:
+                language |= shape.sure & _language.of_length(shape.shortest, shape.longest)
+        return language
+
+
+def _less(cases: list[_Case], *avoided: Not) -> list[_Case]:
+    return [_Case(shape, less + avoided) for shape, less in cases]
+
+
+def _count_objects(cases: list[_Case]) -> int:
+    return sum(isinstance(case.shape, Object) for case in cases)
+
+
+def _is_list(*strings: String) -> bool:
+    return all(string.values is not None and string.sure is string.possible for string in strings)
+
+
+def _constants(values: list[object], pointer: str) -> list[_Case]:
+    texts = tuple(dict.fromkeys(value for value in values if isinstance(value, str)))
+    found = [keywords.shape_of_constant(v, pointer) for v in values if not isinstance(v, str)]
+    return [_Case(shape) for shape in ([String(values=texts), *found] if texts else found)]

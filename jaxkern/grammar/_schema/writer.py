@@ -1,0 +1,326 @@
+"""Writes shapes into a network: a rule for each string, array and object, and the rest in line."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from jaxkern.grammar import _language
+from jaxkern.grammar._language import ANY_TEXT, Language
+from jaxkern.grammar._limits import spend
+from jaxkern.grammar._network import Network, Rule
+from jaxkern.grammar._schema import numbers
+from jaxkern.grammar._schema.document import Node
+from jaxkern.grammar._schema.shapes import Array, Number, Object, Shape, String, Word
+from jaxkern.grammar._schema.solver import Solver
+from jaxkern.grammar._schema.terms import ANYTHING, Term, both
+from jaxkern.grammar._spelling import UNESCAPED_ASCII, Speller
+
+# `uniqueItems` takes a state for each set of the values that an item can have.
+MAX_UNIQUE_VALUES = 10
+# Up to here a pattern's `maxLength` can be counted in states, where a counter would be inexact.
+_MAX_UNROLLED_LENGTH = 256
+
+Key = TypeVar("Key", bound=Hashable)
+T = TypeVar("T")
+
+
+class _States(Generic[Key]):
+    """States by key, made on first use. Iterating meets each once, the newly made too."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._states: dict[Key, int] = {}
+        self._unvisited: list[Key] = []
+
+    def __getitem__(self, key: Key) -> int:
+        if key not in self._states:
+            spend(4)
+            self._states[key] = self._network.add_states(1)
+            self._unvisited.append(key)
+        return self._states[key]
+
+    def visit(self) -> Iterator[tuple[Key, int]]:
+        while self._unvisited:
+            key = self._unvisited.pop()
+            yield key, self._states[key]
+
+
+class _Items(NamedTuple):
+    """How far an array has come."""
+
+    written: int  # Only as far as it matters.
+    owed: frozenset[int]  # Indices into `Array.some`.
+    used: frozenset[int]  # Under `uniqueItems`, indices of values.
+
+
+class _Members(NamedTuple):
+    """How far an object has come."""
+
+    position: int  # Named keys before this one are past.
+    missing: int  # Of `minProperties`.
+    owed: frozenset[int]  # Indices into `Object.some`.
+    extras: bool  # Whether an undeclared key may come next.
+
+
+def _subsets(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
+    for size in range(len(items) + 1):
+        for subset in itertools.combinations(items, size):
+            spend(2)
+            yield subset
+
+
+def _byte(character: str) -> int:
+    return 1 << ord(character)
+
+
+class Writer:
+    def __init__(self, solver: Solver, gap: Language, extra_properties: bool) -> None:
+        self.solver, self.gap, self.extra_properties = solver, gap, extra_properties
+        self.network = Network()
+        self.plain = Speller(self.network, escapes=False)
+        self.quoted = Speller(self.network, escapes=True)
+        self.rules: dict[Shape, int] = {}
+        self.unwritten: list[tuple[Array | Object, Rule]] = []
+
+    def write(self, root: Node) -> Network:
+        self.value(self.solver.term_of(root), self.network.start, self.network.end)
+        while self.unwritten:
+            shape, rule = self.unwritten.pop()
+            if isinstance(shape, Array):
+                self.array(shape, rule)
+            else:
+                self.object(shape, rule)
+        return self.network
+
+    def text(self, language: Language, source: int, target: int) -> None:
+        for end in self.plain.write(language, source):
+            self.network.add_link(end, target)
+
+    def after_gap(self, source: int) -> int:
+        target = self.network.add_state()
+        self.text(self.gap, source, target)
+        return target
+
+    def after_mark(self, source: int, mark: str, *, counted: bool = False) -> int:
+        """The state after a punctuation mark and the gap that follows it."""
+        marked = self.network.add_state()
+        self.network.add_edge(source, _byte(mark), marked)
+        if counted:
+            self.network.counted.add(marked)
+        return self.after_gap(marked)
+
+    def value(self, term: Term, source: int, target: int) -> None:
+        self.one_of(self.solver.shapes_of(term), source, target)
+
+    def one_of(self, shapes: Sequence[Shape], source: int, target: int) -> None:
+        spend(4 + 4 * len(shapes))
+        texts: list[str] = []
+        numerals: list[str] = []
+        for shape in shapes:
+            if isinstance(shape, Word):
+                self.network.add_bytes(source, shape.text, target)
+            elif isinstance(shape, Number) and shape.only_value is not None:
+                numerals += numbers.texts_of(shape.only_value, shape.integer)
+            elif isinstance(shape, Number):
+                self.text(numbers.language_of(shape), source, target)
+            elif isinstance(shape, String) and shape.values is not None:
+                texts += (v for v in shape.values if shape.sure is ANY_TEXT or v in shape.sure)
+            else:
+                self.network.add_call(source, self.rule_for(shape), target)
+        if numerals:
+            self.text(_language.one_of(numerals), source, target)
+        if texts:
+            self.network.add_call(source, self.rule_for(String(values=tuple(texts))), target)
+
+    def rule_for(self, shape: String | Array | Object) -> int:
+        start = self.rules.get(shape)
+        if start is None:
+            if isinstance(shape, String):
+                start = self.string(shape)
+            else:
+                # The counter counts commas.
+                rule = self.network.add_rule(shape.most - 1 if shape.most else None)
+                self.unwritten.append((shape, rule))
+                start = rule.start
+            self.rules[shape] = start
+        return start
+
+    def string(self, shape: String) -> int:
+        language, longest = shape.sure, shape.longest
+        if shape.values is not None:
+            language = _language.one_of(shape.values)
+        # A counter leaves room for the way out that has the fewest bytes. That has the fewest
+        # characters too, unless some character can only be written in several bytes.
+        uneven = (not chars & UNESCAPED_ASCII for moves in language.moves for chars, _ in moves)
+        unrolled = None
+        if longest is not None and longest <= _MAX_UNROLLED_LENGTH and any(uneven):
+            longest, unrolled = None, longest
+        language &= _language.of_length(shape.shortest, unrolled)
+        network = self.network
+        rule, opened = network.add_rule(longest), network.add_state()
+        network.add_edge(rule.start, _byte('"'), opened)
+        for end in self.quoted.write(language, opened, counted=longest is not None):
+            network.add_edge(end, _byte('"'), rule.end)
+        return rule.start
+
+    def sequence(
+        self,
+        rule: Rule,
+        brackets: str,
+        most: int | None,
+        start: Key,
+        may_close: Callable[[Key], bool],
+        write_next: Callable[[Key, int, _States[Key]], None],
+    ) -> None:
+        """Writes brackets and commas round elements, with a key for how far they have come.
+
+        `write_next(key, source, ended)` writes each element that can come next, from `source` to
+        the state of `ended` for the key after it.
+        """
+        network = self.network
+        ended: _States[Key] = _States(network)
+        starts: dict[Key, int] = {}
+
+        def add_choices(key: Key, state: int, is_first: bool) -> None:
+            if may_close(key):
+                network.add_edge(state, _byte(brackets[1]), rule.end)
+            if most != 0:
+                if key not in starts:
+                    starts[key] = network.add_state()
+                    write_next(key, starts[key], ended)
+                source = state if is_first else self.after_mark(state, ",", counted=bool(most))
+                network.add_link(source, starts[key])
+
+        add_choices(start, self.after_mark(rule.start, brackets[0]), True)
+        for key, state in ended.visit():
+            add_choices(key, self.after_gap(state), False)
+
+    def array(self, shape: Array, rule: Rule) -> None:
+        values = self.distinct_values(shape)
+        matters = max(len(shape.prefix), shape.fewest, *(some.first for some in shape.some))
+
+        def write_next(key: _Items, source: int, ended: _States[_Items]) -> None:
+            written = min(key.written + 1, matters)
+            for index, value in enumerate(values or ()):
+                if index not in key.used:
+                    self.one_of(
+                        [value], source, ended[_Items(written, key.owed, key.used | {index})]
+                    )
+            if values is not None:
+                return
+            for paid in _subsets(
+                [i for i in sorted(key.owed) if shape.some[i].first <= key.written]
+            ):
+                term = shape.item(key.written)
+                for index in paid:
+                    term = both(term, shape.some[index].term)
+                self.value(term, source, ended[_Items(written, key.owed - {*paid}, key.used)])
+
+        def may_close(key: _Items) -> bool:
+            return key.written >= shape.fewest and not key.owed
+
+        start = _Items(0, frozenset(range(len(shape.some))), frozenset())
+        self.sequence(rule, "[]", shape.most, start, may_close, write_next)
+
+    def distinct_values(self, shape: Array) -> list[Shape] | None:
+        """Under `uniqueItems`, the few values that an item can have."""
+        if not shape.unique or shape.most in (0, 1):
+            return None
+        values: dict[Hashable, Shape] = {}
+        is_listed = not shape.prefix and not shape.some
+        for item in self.solver.shapes_of(shape.rest):
+            if isinstance(item, String) and item.values is not None:
+                values |= {v: String(item.sure, item.possible, values=(v,)) for v in item.values}
+            elif isinstance(item, Number) and item.only_value is not None:
+                values[float(item.only_value)] = item
+            elif isinstance(item, Word):
+                values[item] = item
+            else:
+                is_listed = False
+        if is_listed and len(values) <= MAX_UNIQUE_VALUES:
+            return list(values.values())
+        reason = f"the items are not drawn from a list of at most {MAX_UNIQUE_VALUES} scalars"
+        self.solver.document.cannot_enforce(shape.unique, reason)
+        return None
+
+    def object(self, shape: Object, rule: Rule) -> None:
+        network = self.network
+        is_closed = shape.declared is not None and not self.extra_properties
+        names = list(dict.fromkeys([*(shape.declared or ()), *shape.named]))
+        if is_closed:
+            wanted = shape.asked_for.union(shape.declared or ())
+            if not shape.required <= wanted:
+                return
+            names = [name for name in names if name in wanted]
+        extras = [] if is_closed else self.undeclared(shape)
+        fewest = shape.fewest if shape.fewest > len(shape.required) else 0
+        if extras and fewest > len(names) + 1:
+            reason = "undeclared keys would have to differ from each other"
+            self.solver.document.cannot_enforce(shape.fewest_pointer, reason)
+            fewest = 0
+        last_required = max(
+            (i for i, name in enumerate(names) if name in shape.required), default=-1
+        )
+        named: _States[_Members] = _States(
+            network
+        )  # Where the key at a position, or a later, starts.
+
+        def write_member(key_rule: int, term: Term, source: int, target: int) -> None:
+            keyed = network.add_state()
+            network.add_call(source, key_rule, keyed)
+            self.value(term, self.after_mark(self.after_gap(keyed), ":"), target)
+
+        def write_named(key: _Members, source: int, ended: _States[_Members]) -> None:
+            name = names[key.position]
+            following = key._replace(position=key.position + 1)
+            for paid in _subsets([i for i in sorted(key.owed) if shape.some[i].covers(name)]):
+                term = shape.named[name]
+                for index in paid:
+                    term = both(term, shape.some[index].term)
+                after = following._replace(missing=max(key.missing - 1, 0), owed=key.owed - {*paid})
+                write_member(self.rule_for(String(values=(name,))), term, source, ended[after])
+            if name not in shape.required and following.position < len(names):
+                network.add_link(source, named[following])
+
+        def write_next(key: _Members, source: int, ended: _States[_Members]) -> None:
+            if key.position < len(names):
+                network.add_link(source, named[key])
+            for place, state in named.visit():
+                write_named(place, state, ended)
+            for keys, term, pays in extras if key.extras and key.position > last_required else ():
+                if not pays <= key.owed:
+                    continue
+                # A repeat of this key would not count again, and would replace this value.
+                is_last = key.missing > 1 or any(shape.some[index].term for index in pays)
+                after = _Members(len(names), max(key.missing - 1, 0), key.owed - pays, not is_last)
+                write_member(self.rule_for(String(keys, keys)), term, source, ended[after])
+
+        def may_close(key: _Members) -> bool:
+            return key.position > last_required and not key.missing and not key.owed
+
+        start = _Members(0, fewest, frozenset(range(len(shape.some))), True)
+        self.sequence(rule, "{}", shape.most, start, may_close, write_next)
+
+    def undeclared(self, shape: Object) -> list[tuple[Language, Term, frozenset[int]]]:
+        """Kinds of member that are not named: their keys, values, and which of `some` they meet."""
+        regions = [(ANY_TEXT, ANYTHING)]
+        for keys, term in shape.others:
+            inside = [(region & keys, both(held, term)) for region, held in regions]
+            outside = (
+                [] if keys is ANY_TEXT else [(region - keys, held) for region, held in regions]
+            )
+            regions = [(region, held) for region, held in inside + outside if region]
+        regions = [(keys, term) for keys, term in regions if not self.solver.is_empty(term, 1)]
+        unnamed = _language.none_of(shape.named) if regions else ANY_TEXT
+        kinds = []
+        for region, held in regions:
+            for paid in _subsets(range(len(shape.some))):
+                keys, term = region & unnamed, held
+                for some in (shape.some[index] for index in paid):
+                    keys &= some.keys & _language.none_of(some.excepted)
+                    term = both(term, some.term)
+                if keys:
+                    kinds.append((keys, term, frozenset(paid)))
+        return kinds

@@ -1,0 +1,126 @@
+"""Named sets of characters, built on first use from the running Python's Unicode database."""
+
+import functools
+import re
+import unicodedata
+
+import numpy as np
+import numpy.typing as npt
+
+from jaxkern.grammar import _charset
+from jaxkern.grammar._charset import EVERY, CharSet
+
+_CATEGORY_NAMES = {
+    "L": "Letter",
+    "Lu": "Uppercase_Letter",
+    "Ll": "Lowercase_Letter",
+    "Lt": "Titlecase_Letter",
+    "Lm": "Modifier_Letter",
+    "Lo": "Other_Letter",
+    "LC": "Cased_Letter",
+    "M": "Mark",
+    "Mn": "Nonspacing_Mark",
+    "Mc": "Spacing_Mark",
+    "Me": "Enclosing_Mark",
+    "N": "Number",
+    "Nd": "Decimal_Number",
+    "Nl": "Letter_Number",
+    "No": "Other_Number",
+    "P": "Punctuation",
+    "Pc": "Connector_Punctuation",
+    "Pd": "Dash_Punctuation",
+    "Ps": "Open_Punctuation",
+    "Pe": "Close_Punctuation",
+    "Pi": "Initial_Punctuation",
+    "Pf": "Final_Punctuation",
+    "Po": "Other_Punctuation",
+    "S": "Symbol",
+    "Sm": "Math_Symbol",
+    "Sc": "Currency_Symbol",
+    "Sk": "Modifier_Symbol",
+    "So": "Other_Symbol",
+    "Z": "Separator",
+    "Zs": "Space_Separator",
+    "Zl": "Line_Separator",
+    "Zp": "Paragraph_Separator",
+    "C": "Other",
+    "Cc": "Control",
+    "Cf": "Format",
+    "Cs": "Surrogate",
+    "Co": "Private_Use",
+    "Cn": "Unassigned",
+}
+
+ASCII_CLASSES = {
+    "d": _charset.span(0x30, 0x39),
+    "s": _charset.of(" \t\n\r\f\v"),
+    "w": _charset.of("0123456789_") | _charset.span(0x41, 0x5A) | _charset.span(0x61, 0x7A),
+}
+ECMA_LINE_ENDS = _charset.of("\n\r\u2028\u2029")
+ECMA_SPACE = (
+    ASCII_CLASSES["s"]
+    | ECMA_LINE_ENDS
+    | _charset.of("\xa0\u1680\u202f\u205f\u3000\ufeff")
+    | _charset.span(0x2000, 0x200A)
+)
+
+
+def _every_character() -> str:
+    """Indexed as the bits of a CharSet are."""
+    code_points = np.r_[0:0xD800, 0xE000 : _charset.LAST_CODE_POINT + 1]
+    return code_points.astype("<u4").tobytes().decode("utf-32-le")
+
+
+def _from_flags(flags: npt.NDArray[np.bool_]) -> CharSet:
+    if flags[-1]:
+        return ~_from_flags(~flags)
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
+@functools.cache
+def python_class(letter: str) -> CharSet:
+    r"""What `\d`, `\s` or `\w` matches in `re`."""
+    characters = _every_character()
+    flags = np.zeros(len(characters), np.bool_)
+    for run in re.finditer(rf"\{letter}+", characters):
+        flags[run.start() : run.end()] = True
+    return _from_flags(flags)
+
+
+@functools.cache
+def _categories() -> npt.NDArray[np.bytes_]:
+    return np.frombuffer("".join(map(unicodedata.category, _every_character())).encode(), "S2")
+
+
+@functools.lru_cache(maxsize=128)
+def property_class(name: str) -> CharSet | None:
+    r"""What `\p{name}` matches, or None unless it is a general category, Any or ASCII."""
+    name = re.sub(r"^(gc|General_Category)=", "", name)
+    if name in ("Any", "ASCII"):
+        return EVERY if name == "Any" else _charset.span(0, 0x7F)
+    for short, long in _CATEGORY_NAMES.items():
+        if name in (short, long):
+            parts = [part for part in _CATEGORY_NAMES if part.startswith(short)]
+            wanted = np.array(["Lu", "Ll", "Lt"] if short == "LC" else parts, "S2")
+            return _from_flags(np.isin(_categories().view("u2"), wanted.view("u2")))
+    return None
+
+
+@functools.cache
+def _case_groups(ascii_only: bool) -> list[CharSet]:
+    """The sets of characters that `re.IGNORECASE` does not tell apart."""
+    # No character past the first two planes has a case.
+    characters = _every_character()[: 0x80 if ascii_only else 0x20000]
+    groups: dict[str, list[str]] = {}
+    for character in characters:
+        if character.lower() != character or character.upper() != character:
+            groups.setdefault(character.lower()[0].upper(), []).append(character)
+    return [_charset.of(group) for group in groups.values() if len(group) > 1]
+
+
+@functools.lru_cache(maxsize=1024)
+def with_other_cases(chars: CharSet, ascii_only: bool) -> CharSet:
+    for group in _case_groups(ascii_only):
+        if chars & group:
+            chars |= group
+    return chars

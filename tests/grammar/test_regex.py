@@ -1,0 +1,147 @@
+"""Regexes mean what they do in `re`, and a schema's `pattern` what it does in ECMA-262."""
+
+import itertools
+import json
+import random
+import re
+import warnings
+
+import pytest
+
+from jaxkern import Grammar, GrammarError
+
+LETTERS = "abAé٣ \n😀"
+SHORT_TEXTS = ["".join(text) for n in range(4) for text in itertools.product(LETTERS, repeat=n)]
+ATOMS = [
+    *"abAé.😀 ",
+    *[r"\n", r"\w", r"\W", r"\d", r"\D", r"\s", r"\S", r"\x61", r"\u00c9", r"\141"],
+    *["[ab]", "[^a]", "[a-é]", r"[^\W\d]", r"[\s😀-🙏]", "[]a]", "[B-a-]"],
+]
+ANCHORS = ["^", "$", r"\A", r"\Z", r"\b", r"\B"]
+REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,}", "{0}", "{1,2}?"]
+GROUPS = ["({})", "(?:{})", "(?i:{})", "(?s:{})", "(?m:{})", "(?-i:{})", "(?#x)({})"]
+
+
+def random_pattern(rng, depth):
+    def item():
+        if rng.random() < 0.15:
+            return rng.choice(ANCHORS)
+        atom = rng.choice(ATOMS)
+        if depth and rng.random() < 0.35:
+            atom = rng.choice(GROUPS).format(random_pattern(rng, depth - 1))
+        return atom + rng.choice(REPEATS) * (rng.random() < 0.45)
+
+    options = range(rng.choice([1, 1, 2, 3]))
+    return "|".join("".join(item() for _ in range(rng.randint(0, 3))) for _ in options)
+
+
+def accepted(pattern, texts):
+    try:
+        return set(filter(Grammar.from_regex(pattern).matches, texts))
+    except GrammarError as error:
+        assert "matches no text" in str(error)
+        return set()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_patterns_agree_with_re(seed):
+    rng = random.Random(seed)
+    for _ in range(40):
+        pattern = rng.choice(["", "", "(?i)", "(?a)", "(?s)", "(?mai)"]) + random_pattern(rng, 2)
+        expected = set(filter(re.compile(pattern).fullmatch, SHORT_TEXTS))
+        assert accepted(pattern, SHORT_TEXTS) == expected, pattern
+
+
+def test_random_strings_are_malformed_just_when_re_says_so():
+    rng = random.Random(0)
+    texts = ["".join(text) for n in range(3) for text in itertools.product("a1-]{}, ", repeat=n)]
+    for _ in range(1500):
+        pattern = "".join(rng.choices("a1,-^$*+?|.()[]{}\\:x", k=rng.randint(1, 6)))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compiled = re.compile(pattern)
+        except re.error:
+            with pytest.raises(GrammarError, match="at position"):
+                Grammar.from_regex(pattern)
+            continue
+        if not re.search(r"[*+?}]\+|\\1", pattern):
+            assert accepted(pattern, texts) == set(filter(compiled.fullmatch, texts)), pattern
+
+
+EDGES = [0x7F, 0x80, 0x7FF, 0x800, 0xD7FF, 0xE000, 0xFFFF, 0x10000, 0x10FFFF]
+CHARACTERS = [chr(c) for c in (*range(0x600), *range(0x600, 0xD800, 7), *EDGES, 0x212A, 0x1D7CE)]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"\w", r"\d", r"\s", r"[^\w]", ".", "(?i)[a-z]", "(?i)[^k]", "(?i)[ßµσǅ]", "(?ai)[k-é]"],
+)
+def test_classes_over_unicode(pattern):
+    assert accepted(pattern, CHARACTERS) == set(filter(re.compile(pattern).fullmatch, CHARACTERS))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "inside", "outside"),
+    [
+        (r"\p{L}", "aé語", "1_😀"),
+        (r"\p{Lu}", "AÉ", "aé"),
+        (r"\P{Nd}", "a½", "1٣"),
+        (r"[\p{gc=Currency_Symbol}\pN]", "$€½", "a"),
+    ],
+)
+def test_general_categories(pattern, inside, outside):
+    assert accepted(pattern, inside + outside) == set(inside)
+
+
+def test_verbose_patterns_and_names():
+    pattern = r"""(?x) (?P<word> a \  b+ )  # a comment, with ( in it
+                  \N{SNOWMAN} [ #]"""
+    assert accepted(pattern, ["a bb☃ ", "a b☃#", "ab☃ "]) == {"a bb☃ ", "a b☃#"}
+
+
+def test_a_longer_alternative_is_not_lost():
+    assert Grammar.from_regex("yes|yes please").matches("yes please")
+
+
+@pytest.mark.parametrize(
+    "text", [b"\xc0\x80", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\x80", b"\xc3"]
+)
+def test_only_well_formed_utf8_matches(text):
+    assert not Grammar.from_regex("(?s).*").matches(text)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "inside", "outside"),
+    [
+        ("b+", ["abc", "b", "\nb\n"], ["", "ac"]),
+        ("^a|b$", ["ax", "xb"], ["xa", "bx", "b\n"]),
+        (r"^\d\w$", ["1_"], ["٣a", "1é"]),
+        (r"^\s$", [" ", "\ufeff", "\u2028"], ["\x1c", "\x85"]),
+        ("^.$", ["a", "😀", '"'], ["\n", "\r", "\u2028"]),
+        (r"^[^][\w-.]\cJ\u{1F600}\uD83D\uDE00\/$", ["\n-\n😀😀/"], ["a,\n😀😀/"]),
+        (r"\bis\b", ["it is.", "éisé"], ["this"]),
+    ],
+)
+def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
+    grammar = Grammar.from_json_schema({"type": "string", "pattern": pattern})
+    assert [text for text in inside + outside if grammar.matches(json.dumps(text))] == inside
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        (r"(a)\1", "back-reference.*position 3"),
+        ("(?P<x>a)(?P=x)", "back-reference.*position 8"),
+        ("a(?=b)", "look-around.*position 1"),
+        ("ab(?<!b)", "look-around.*position 2"),
+        ("(?>a)", "atomic.*position 0"),
+        ("a*+", "possessive.*position 1"),
+        (r"x\p{Klingon}", "general category.*position 1"),
+        ("a[b", "unterminated.*position 1"),
+        ("a(?i)", "global flags.*position 1"),
+        (r"[^\s\S]", "matches no text"),
+    ],
+)
+def test_refusals_name_the_place(pattern, message):
+    with pytest.raises(GrammarError, match=message):
+        Grammar.from_regex(pattern)
