@@ -18,6 +18,8 @@ execute_process(
 file(GLOB HANDLERS CONFIGURE_DEPENDS cpp/*/handlers.cc)
 file(GLOB CPU_KERNELS CONFIGURE_DEPENDS cpp/*/cpu*.cc)
 file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS cpp/*/*.cu)
+# Handlers only unpack arguments, and XLA's headers are slow to optimise.
+set_source_files_properties(${HANDLERS} PROPERTIES COMPILE_OPTIONS -O1)
 
 function(add_native_module name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${HANDLERS} ${ARGN})

@@ -9,14 +9,20 @@ import numpy as np
 
 import jaxkern as jk
 from benchmarks import baselines
-from benchmarks.timing import Table, back_to_back, copy_rate, large_size, on_gpu, per_step, random
+from benchmarks.timing import (
+    Table,
+    back_to_back,
+    copy_rate,
+    large_size,
+    loop_timer,
+    on_gpu,
+    per_step,
+    random,
+)
 
 
 def _allclose_in_a_loop(allclose: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> float:
-    def step(last: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        return allclose(a, b, atol=jnp.where(last, 1e-8, 2e-8))  # so that no step is dead
-
-    return per_step(step, jnp.array(True), a, b, unroll=8)
+    return loop_timer(lambda _, *args: (None, allclose(*args)), None, a, b, unroll=8)(None, a, b)
 
 
 def main() -> None:

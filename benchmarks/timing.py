@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -62,36 +63,54 @@ def back_to_back(function: Callable[..., Any], *args: Any, donate: bool = False)
     return slope(timer, 0.02 if on_gpu() else 0.1)
 
 
-def per_step(step: Callable[..., Any], carry: Any, *args: Any, unroll: int = 32) -> float:
-    """Microseconds a step of a compiled loop of `carry = step(carry, *args)`.
+def loop_timer(
+    step: Callable[..., tuple[Any, Any]], carry: Any, *args: Any, unroll: int = 32
+) -> Callable[..., float]:
+    """Compiles a loop of `carry, output = step(carry, *args)`.
 
-    The body holds `unroll` steps, as a model's holds many ops, so that the loop's own cost is
-    spread thin. Barriers keep XLA from fusing steps or hoisting work on `args` out of the loop.
+    Returns a function from a carry and arguments of the same types to microseconds a step. The
+    body holds `unroll` steps, as a model's holds many ops, so that the loop's own cost is spread
+    thin. Barriers keep XLA from fusing steps or hoisting work on `args` out of the loop.
     """
 
     def body(_: Any, state: Any) -> Any:
+        carry, args, _ = state
+        outputs = []
         for _ in range(unroll):
-            state = jax.lax.optimization_barrier((step(state[0], *state[1]), state[1]))
-        return state
+            (carry, output), args = jax.lax.optimization_barrier((step(carry, *args), args))
+            outputs.append(output)
+        return carry, args, outputs
 
     def loop(trips: int) -> Any:
-        def run(*state: Any) -> Any:
-            return jax.lax.fori_loop(0, trips, body, state)[0]
+        def run(carry: Any, args: Any) -> Any:
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry, *args)[1])
+            carry, _, outputs = jax.lax.fori_loop(0, trips, body, (carry, args, [blank] * unroll))
+            return carry, outputs
 
         return jax.jit(run).lower(carry, args).compile()
 
     # A static trip count lets the host queue the whole loop without waiting for the device.
-    trips = (2, 10) if on_gpu() else (2, 3)
-    loops = [loop(count) for count in trips]
+    few, many = 2, 18 if on_gpu() else 6
+    with ThreadPoolExecutor() as pool:
+        short, long = pool.map(loop, (few, many))
 
-    def seconds(compiled: Any) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(compiled(carry, args))
-        return time.perf_counter() - start
+    def measure(carry: Any, *args: Any) -> float:
+        def seconds(compiled: Any) -> float:
+            start = time.perf_counter()
+            jax.block_until_ready(compiled(carry, args))
+            return time.perf_counter() - start
 
-    runs = [[seconds(compiled) for compiled in loops] for _ in range(10 if on_gpu() else 4)][1:]
-    extra_steps = (trips[1] - trips[0]) * unroll
-    return statistics.median(long - short for short, long in runs) / extra_steps * 1e6
+        extra = [seconds(long) - seconds(short) for _ in range(8 if on_gpu() else 4)][1:]
+        return statistics.median(extra) / ((many - few) * unroll) * 1e6
+
+    return measure
+
+
+def per_step(step: Callable[..., Any], carry: Any, *args: Any, unroll: int = 32) -> float:
+    """Microseconds a step of a compiled loop of `carry = step(carry, *args)`."""
+    return loop_timer(lambda *state: (step(*state), None), carry, *args, unroll=unroll)(
+        carry, *args
+    )
 
 
 def copy_rate() -> float:

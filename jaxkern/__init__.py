@@ -11,6 +11,7 @@ from jaxkern._bitmask import apply_token_bitmask
 from jaxkern._compare import allclose
 from jaxkern._guide import Guide, GuideState, Status, Vocabulary
 from jaxkern._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._sample import log_probs, sample
 from jaxkern._splice import merge_embeddings, splice
 from jaxkern.grammar import Grammar, GrammarError
 
@@ -26,9 +27,11 @@ __all__ = [
     "allclose",
     "apply_token_bitmask",
     "layer_norm",
+    "log_probs",
     "merge_embeddings",
     "reference",
     "residual_add",
     "rms_norm",
+    "sample",
     "splice",
 ]

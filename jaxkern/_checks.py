@@ -35,6 +35,13 @@ def array_of_kind(op: str, name: str, value: Any, kind: type) -> jax.Array:
     return result
 
 
+def real_array(op: str, name: str, value: Any) -> jax.Array:
+    result = array(op, name, value)
+    if not jnp.isdtype(result.dtype, ("integral", "real floating")):
+        raise TypeError(f"{op}: {name} must be a real number, got {result.dtype}")
+    return result
+
+
 def dtype(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike]) -> np.dtype[Any]:
     wanted = ", ".join(jnp.dtype(option).name for option in dtypes)
     try:

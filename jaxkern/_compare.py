@@ -114,10 +114,7 @@ def _leaves_close(path: str, a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bo
 
 
 def _check_tolerance(name: str, value: ArrayLike) -> ArrayLike:
-    tolerance = _checks.array("allclose", name, value)
-    _checks.shape("allclose", name, tolerance, ())
-    if not jnp.isdtype(tolerance.dtype, ("integral", "real floating")):
-        raise TypeError(f"allclose: {name} must be a real number, got {tolerance.dtype}")
+    _checks.shape("allclose", name, _checks.real_array("allclose", name, value), ())
     if isinstance(value, jax.Array):
         return value
     if not float(value) >= 0:  # type: ignore[arg-type]

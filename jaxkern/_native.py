@@ -47,6 +47,12 @@ _register(_cpu, "cpu")
 _register(_cuda, "CUDA")
 
 
+def require(target: str) -> None:
+    """In a clone's root, the Python source can be newer than the installed native modules."""
+    if any(module and target not in module.handlers for module in (_cpu, _cuda)):
+        raise ImportError(f"jaxkern's build lacks {target}: run `{_REINSTALL}` in its clone")
+
+
 def _cuda_obstacle() -> str | None:
     if _cuda is None:
         return (

@@ -78,7 +78,8 @@ def call_on_shards(
     rank = max(batch_ranks)
     batch = operands[batch_ranks.index(rank)].shape[:rank]
     replicated = [a.ndim for a, own in zip(operands, batch_ranks, strict=True) if own == 0]
-    padded_rank = max(rank, 2, *(ndim + 1 for ndim in replicated))  # an absent buffer has rank 1
+    split_rank = max(rank, 2, *(ndim + 1 for ndim in replicated))  # an absent buffer has rank 1
+    padded_rank = split_rank + 1  # JAX 0.11 gathers buffers that have no other axis
     padded = (*batch, *[1] * (padded_rank - rank))
 
     def spread(operand: jax.Array, own_rank: int) -> jax.Array:
@@ -86,7 +87,7 @@ def call_on_shards(
         return jnp.broadcast_to(expanded, (*padded, *operand.shape[own_rank:]))
 
     buffers = [spread(a, own) if own else a for a, own in zip(operands, batch_ranks, strict=True)]
-    results = native(*buffers, partitioned_rank=padded_rank)
+    results = native(*buffers, partitioned_rank=split_rank)
     return [jnp.squeeze(result, range(rank, padded_rank)) for result in results]
 
 

@@ -77,6 +77,7 @@ class Kernel:
     attributes: Callable[..., Mapping[str, Any]] = dict
 
     def __post_init__(self) -> None:
+        _native.require(self.target)
         jax.ffi.register_ffi_target_as_batch_partitionable(self.target)
 
     @property

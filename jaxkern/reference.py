@@ -3,7 +3,7 @@
 A twin is what its op lowers to where no kernel applies. Its arithmetic is in the op's own module.
 """
 
-from jaxkern import _add, _bitmask, _compare, _norm, _splice
+from jaxkern import _add, _bitmask, _compare, _norm, _sample, _splice
 from jaxkern._primitive import twin_of as _twin_of
 
 __all__ = [
@@ -12,9 +12,11 @@ __all__ = [
     "allclose",
     "apply_token_bitmask",
     "layer_norm",
+    "log_probs",
     "merge_embeddings",
     "residual_add",
     "rms_norm",
+    "sample",
     "splice",
 ]
 
@@ -23,7 +25,9 @@ add_rms_norm = _twin_of(_norm.add_rms_norm)
 allclose = _twin_of(_compare.allclose)
 apply_token_bitmask = _twin_of(_bitmask.apply_token_bitmask)
 layer_norm = _twin_of(_norm.layer_norm)
+log_probs = _twin_of(_sample.log_probs)
 merge_embeddings = _twin_of(_splice.merge_embeddings)
 residual_add = _twin_of(_add.residual_add)
 rms_norm = _twin_of(_norm.rms_norm)
+sample = _twin_of(_sample.sample)
 splice = _twin_of(_splice.splice)

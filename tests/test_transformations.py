@@ -53,6 +53,18 @@ CASES = {
         lambda m, *a: jnp.exp(m.apply_token_bitmask(*a)),
         (X, pack_bits(MASK)),
     ),
+    "log_probs": Case(
+        "sample",
+        lambda m, x, bitmask, p: jnp.exp(m.log_probs(x, bitmask=bitmask, top_k=9, top_p=p)),
+        (X, pack_bits(MASK)),
+        (np.float32(0.9),),
+    ),
+    "sample": Case(
+        "sample",
+        lambda m, x, key, t: m.sample(key, x, temperature=t, top_p=0.9, return_logprob=True),
+        (X, _rng.integers(0, 2**32, (4, 6, 2), "uint32")),
+        (np.float32(0.8),),
+    ),
     "allclose": Case(
         "allclose",
         lambda m, a, b, atol: jax.vmap(lambda a, b: m.allclose(a, b, 0, atol))(a, b),

@@ -46,8 +46,29 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;  // blocks in a cluster, along x
+  unsigned cluster = 1;       // blocks in a cluster, along x
+  bool starts_early = false;  // the kernel begins with AwaitPreviousKernel
 };
+
+// On Hopper a kernel may start while the one before it ends, which hides part of the launch. It
+// must then touch no global memory before this call.
+__device__ __forceinline__ void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <typename Kernel>
+cudaFuncAttributes AttributesOf(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  JAXKERN_CHECK(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes;
+}
+
+template <typename Kernel>
+bool CompiledForHopper(Kernel kernel) {
+  return AttributesOf(kernel).ptxVersion >= 90;
+}
 
 // A Grid in the runtime's terms. It opts the kernel in to what lies past the portable limits.
 class LaunchConfig {
@@ -56,10 +77,8 @@ class LaunchConfig {
   LaunchConfig(Kernel kernel, const Grid& grid, Stream stream = nullptr) {
     if (grid.shared_bytes > 32 << 10) {
       // Always the maximum, so that a launch on another thread cannot lower it under this one.
-      cudaFuncAttributes attributes;
-      JAXKERN_CHECK(cudaFuncGetAttributes(&attributes, kernel));
-      const int most =
-          DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes;
+      const int most = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                       AttributesOf(kernel).sharedSizeBytes;
       JAXKERN_CHECK(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
@@ -67,16 +86,26 @@ class LaunchConfig {
       JAXKERN_CHECK(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     }
-    cluster_.id = cudaLaunchAttributeClusterDimension;
-    cluster_.val.clusterDim = {grid.cluster, 1, 1};
-    config_ = {grid.blocks, grid.threads, grid.shared_bytes, stream, &cluster_, grid.cluster > 1};
+    config_ = {grid.blocks, grid.threads, grid.shared_bytes, stream, attributes_, 0};
+    if (grid.cluster > 1)
+      Add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
+    if (grid.starts_early && CompiledForHopper(kernel)) {
+      Add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
   }
   LaunchConfig(const LaunchConfig&) = delete;
 
   const cudaLaunchConfig_t* get() const { return &config_; }
 
  private:
-  cudaLaunchAttribute cluster_;
+  cudaLaunchAttributeValue& Add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  cudaLaunchAttribute attributes_[2];
   cudaLaunchConfig_t config_;
 };
 
@@ -99,9 +128,7 @@ int ResidentBlocks(Kernel kernel, Grid grid) {
         cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, grid.shared_bytes));
     return count * MultiprocessorCount();
   }
-  cudaFuncAttributes attributes;
-  JAXKERN_CHECK(cudaFuncGetAttributes(&attributes, kernel));
-  if (attributes.ptxVersion < 90) return 0;
+  if (!CompiledForHopper(kernel)) return 0;
   const LaunchConfig config(kernel, grid);
   int largest = 0;
   JAXKERN_CHECK(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, config.get()));

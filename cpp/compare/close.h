@@ -15,6 +15,11 @@ struct Tolerance {
   A atol;
   bool equal_nan;
 
+  // A quicker test that most close pairs pass. An infinite `b` makes the margin NaN.
+  JAXKERN_HD bool SurelyAccepts(A a, A b) const {
+    return atol + rtol * std::abs(b) - std::abs(a - b) >= 0;
+  }
+
   // Bitwise operators leave no branches, so loops over this vectorise.
   JAXKERN_HD bool Accepts(A a, A b) const {
     const A size = std::abs(b);
@@ -41,7 +46,7 @@ struct BroadcastAxes {
 
   // Adds the offsets at which a line of the innermost axis starts.
   JAXKERN_HD void Seek(int64_t line, int64_t& a_offset, int64_t& b_offset) const {
-    for (int axis = 1; axis < rank; ++axis) {
+    for (int axis = 1; line > 0; ++axis) {
       const int64_t outer = axis + 1 < rank ? line / sizes[axis] : 0;
       const int64_t position = line - outer * sizes[axis];
       a_offset += position * a_strides[axis];

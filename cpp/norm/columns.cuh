@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "common/launch.cuh"
+#include "common/pack.cuh"
 #include "norm/norm.h"
-#include "norm/pack_ops.cuh"
 
 namespace jaxkern {
 

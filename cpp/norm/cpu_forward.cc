@@ -43,10 +43,10 @@ void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begi
   for (int64_t row = begin; row < end; ++row) {
     load_sum(params, row * width, width, values);
     const A mean =
-        options.center ? SumOf<A>(width, [=](int64_t i) { return values[i]; }) / width : 0;
+        options.center ? options.Mean(SumOf<A>(width, [=](int64_t i) { return values[i]; })) : 0;
     const A squares =
         SumOf<A>(width, [=](int64_t i) { return (values[i] - mean) * (values[i] - mean); });
-    const NormStatistics<A> statistics{mean, options.InverseDeviation(squares, width)};
+    const NormStatistics<A> statistics{mean, options.InverseDeviation(squares)};
     if (params.statistics) static_cast<NormStatistics<A>*>(params.statistics)[row] = statistics;
 
 #pragma omp simd
@@ -87,10 +87,10 @@ void NormaliseTiles(const NormParams& params, SumLoader<A> load_sum, int64_t beg
     }
     if (options.center) {
       sum_lines([](A value, int64_t) { return value; });
-      for (int64_t i = 0; i < columns; ++i) means[i] = totals[i] / width;
+      for (int64_t i = 0; i < columns; ++i) means[i] = options.Mean(totals[i]);
     }
     sum_lines([&](A value, int64_t i) { return (value - means[i]) * (value - means[i]); });
-    for (int64_t i = 0; i < columns; ++i) inverses[i] = options.InverseDeviation(totals[i], width);
+    for (int64_t i = 0; i < columns; ++i) inverses[i] = options.InverseDeviation(totals[i]);
     if (auto* saved = static_cast<NormStatistics<A>*>(params.statistics)) {
       for (int64_t i = 0; i < columns; ++i)
         saved[row * inner + first + i] = {means[i], inverses[i]};

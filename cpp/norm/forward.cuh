@@ -1,8 +1,8 @@
 // What the two forward kernels share.
 #pragma once
 
+#include "common/pack.cuh"
 #include "norm/norm.h"
-#include "norm/pack_ops.cuh"
 
 namespace jaxkern {
 
@@ -26,25 +26,33 @@ struct TypedSummands {
         x_scale(in.x_scale),
         residual_scale(in.residual_scale) {}
 
-  // `residuals` is not read when there is no residual.
+  // `residuals` is zero when there is no residual.
   template <int N>
   __device__ __forceinline__ Pack<S, N> Sum(const Pack<X, N>& xs,
                                             const Pack<S, N>& residuals) const {
-    if constexpr (std::is_same_v<X, S>) {
-      if (!residual && x_scale == 1) return xs;
-    }
     auto values = Widen(xs);
-    if (residual) {
-      const auto others = Widen(residuals);
+    const auto others = Widen(residuals);
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        values[i] = ScaledSum(values[i], x_scale, others[i], residual_scale);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] *= x_scale;
-    }
+    for (int i = 0; i < N; ++i)
+      values[i] = ScaledSum(values[i], x_scale, others[i], residual_scale);
     return Narrow<S>(values);
   }
 };
+
+// Calls visit(round) if `dtype` is narrower than A, where round(pack) rounds a pack of A to it.
+template <typename A, typename F>
+__device__ __forceinline__ void VisitRounding(DType dtype, const F& visit) {
+  if (SizeOf(dtype) >= sizeof(A)) return;
+  VisitBeside<float>(dtype, [&]<typename T>(T) {
+    visit([]<int N>(Pack<A, N>& values) {
+      Pack<float, N> floats;
+#pragma unroll
+      for (int i = 0; i < N; ++i) floats[i] = values[i];
+      floats = Widen(Narrow<T>(floats));
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = floats[i];
+    });
+  });
+}
 
 }  // namespace jaxkern

@@ -9,6 +9,13 @@ namespace {
 
 constexpr int kLoadsInFlight = 4;
 
+template <typename A>
+__device__ __forceinline__ A LoadAny(const void* data, DType dtype, int64_t at) {
+  A value;
+  VisitBeside<A>(dtype, [&]<typename T>(T) { value = Load(static_cast<const T*>(data) + at); });
+  return value;
+}
+
 template <typename X, typename S, int N>
 __global__ void __launch_bounds__(kMaxTileThreads, 2)
     NormaliseColumns(const __grid_constant__ NormParams params, const TypedSummands<X, S> in,
@@ -38,7 +45,13 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
 #pragma unroll
         for (int k = 0; k < kBatch; ++k) {
           const int64_t line = first + k * blockDim.y;
-          if (line < lines) body(line, in.Sum(xs[k], residuals[k]));
+          if (line >= lines) break;
+          if constexpr (std::is_same_v<X, S>) {
+            if (in.residual || in.x_scale != 1) xs[k] = in.Sum(xs[k], residuals[k]);
+            body(line, xs[k]);
+          } else {
+            body(line, in.Sum(xs[k], residuals[k]));
+          }
         }
       }
     };
@@ -56,14 +69,14 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
     if (options.center) {
       const Pack<A, N> totals = sum_of([](A value, int) { return value; });
 #pragma unroll
-      for (int i = 0; i < N; ++i) statistics[i].mean = totals[i] / width;
+      for (int i = 0; i < N; ++i) statistics[i].mean = options.Mean(totals[i]);
     }
     const Pack<A, N> squares = sum_of([&](A value, int i) {
       return (value - statistics[i].mean) * (value - statistics[i].mean);
     });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      statistics[i].inverse_deviation = options.InverseDeviation(squares[i], width);
+      statistics[i].inverse_deviation = options.InverseDeviation(squares[i]);
       if (params.statistics && threadIdx.y == 0 && column < inner) {
         static_cast<NormStatistics<A>*>(params.statistics)[row * inner + column + i] =
             statistics[i];
@@ -79,7 +92,7 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
       Pack<A, N> values = Widen(sums);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = statistics[i].Normalise(values[i]);
-      RoundTo(options.round_to, values);
+      VisitRounding<A>(options.round_to, [&](const auto& round) { round(values); });
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = options.Affine(values[i], w, b);
       VisitBeside<A>(params.y_type, [&]<typename Y>(Y) {

@@ -1,4 +1,6 @@
-// The forward pass for contiguous rows: each is read once and stays in registers.
+// The forward pass for contiguous rows: each is read once and stays in registers. At Hopper's
+// memory speed there is time for about 40 instructions an element, so options are branches over a
+// thread's whole share, and packs that it does not have are zeros that go through the arithmetic.
 #include "norm/forward.cuh"
 #include "norm/row_sum.cuh"
 #include "norm/rows.cuh"
@@ -8,142 +10,251 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-// P is the type of the weight and of the bias. Clusters stay to take further rows, and so keep
-// their part of the weights in the L1 cache; a lone block is quicker to replace.
-template <typename X, typename S, typename P, int kChunks, bool kRagged, bool kClustered>
-__global__ void __launch_bounds__(kMaxThreads)
-    NormaliseRows(const __grid_constant__ NormParams params, const TypedSummands<X, S> in,
-                  const NormOptions<Arithmetic<S>> options, const int log_cluster) {
-  if (kClustered && !kHasClusters) return;
-  using A = Arithmetic<S>;
-  constexpr int N = kPackSize<S>;
-  extern __shared__ __align__(16) char shared[];
-  const int log_parts = kClustered ? log_cluster : 0;
-  RowSum<A, 1, kClustered> row_sum(shared, 1 << log_parts);
+// P is the type of the weight and of the bias. Rows that share an entry of them form a group.
+template <typename X, typename S, typename P>
+struct RowArguments {
+  TypedSummands<X, S> in;
+  const P* weight;
+  const P* bias;
+  void* y;
+  S* sum;
+  NormStatistics<Arithmetic<S>>* statistics;
+  unsigned group_rows;
+  int width;
+  int weight_stride;
+  int bias_stride;
+  int log_parts;
+  DType y_type;
+  NormOptions<Arithmetic<S>> options;
+};
 
-  const int64_t rows = params.shape.rows;
-  const int width = params.shape.width;
-  const int first_chunk =
-      (blockIdx.x & ((1 << log_parts) - 1)) * kChunks * blockDim.x + threadIdx.x;
-  const int64_t stride = int64_t{gridDim.x >> log_parts} * blockDim.y;
+// The columns of one row that one thread holds: kPacks packs, and in a ragged row a loose element.
+template <int N, int kPacks, bool kRagged>
+struct Share {
+  int first_column;
+  int packs_left;  // in the row, from this thread's first on
+  int loose_column;
+  bool has_loose;
 
-#pragma unroll 1
-  for (int64_t first = int64_t{blockIdx.x >> log_parts} * blockDim.y; first < rows;
-       first += stride) {
-    const int64_t row = first + threadIdx.y, start = row * width;
-    const auto for_each_chunk = [&](const auto& body) {
-#pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
-        const auto chunk =
-            Chunk<N, kRagged>::Of(first_chunk + c * blockDim.x, start, row < rows ? width : 0);
-        if (chunk.Exists()) body(c, chunk);
-      }
-    };
-
-    Pack<X, N> xs[kChunks] = {};
-    Pack<S, N> sums[kChunks] = {};
-    const int64_t readable = rows * width - start;
-    for_each_chunk([&](int c, auto chunk) {
-      xs[c] = chunk.Load(in.x + start, readable);
-      if (in.residual) sums[c] = chunk.Load(in.residual + start, readable);
-    });
-    if (kClustered &&
-        row + stride < rows) {  // keeps memory busy while this block waits at its barriers
-      for_each_chunk([&](int, auto chunk) {
-        const int64_t next = start + stride * width + chunk.column;
-        PrefetchToL2(in.x + next);
-        if (in.residual) PrefetchToL2(in.residual + next);
-      });
-    }
-
-    auto weights = Splat<P, N>(Narrow<P>(1)), biases = Splat<P, N>({});
-    const P *weight, *bias;
-    const auto find_parameters = [&] {
-      weight = reinterpret_cast<const P*>(params.weight.For(row));
-      bias = reinterpret_cast<const P*>(params.bias.For(row));
-    };
-    const auto load_parameters = [&](int, auto chunk) {
-      if (weight) weights = chunk.LoadParameter(weight);
-      if (bias) biases = chunk.LoadParameter(bias);
-    };
-    // One chunk a thread is the plan for a few rows, whose time is all latency.
-    if constexpr (kChunks == 1) {
-      find_parameters();
-      for_each_chunk(load_parameters);
-    }
-
-    for_each_chunk([&](int c, auto chunk) {
-      sums[c] = in.Sum(xs[c], sums[c]);
-      if (params.sum) chunk.Store(static_cast<S*>(params.sum) + start, sums[c]);
-    });
-
-    const auto sum_of = [&](const auto& term) {
-      A total = 0;
-      for_each_chunk([&](int c, auto chunk) {
-        Pack<A, N> terms = WidenAfresh(sums[c]);
-#pragma unroll
-        for (int i = 0; i < N; ++i) terms[i] = term(terms[i]);
-        chunk.ClearOverhang(terms);
-#pragma unroll
-        for (int i = 0; i < N / 2; ++i) total += terms[i] + terms[i + N / 2];
-      });
-      return row_sum({total})[0];
-    };
-    const A mean = options.center ? sum_of([](A value) { return value; }) / width : 0;
-    const A squares = sum_of([&](A value) { return (value - mean) * (value - mean); });
-    const NormStatistics<A> statistics{mean, options.InverseDeviation(squares, width)};
-    if (params.statistics && first_chunk == 0 && row < rows) {
-      static_cast<NormStatistics<A>*>(params.statistics)[row] = statistics;
-    }
-
-    if constexpr (kChunks > 1) find_parameters();
-    for_each_chunk([&](int c, auto chunk) {
-      if constexpr (kChunks > 1) load_parameters(c, chunk);
-      Pack<A, N> values = WidenAfresh(sums[c]);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = statistics.Normalise(values[i]);
-      RoundTo(options.round_to, values);
-      const Pack<A, N> w = Widen(weights), b = Widen(biases);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = options.Affine(values[i], w[i], b[i]);
-      chunk.StoreAny(params.y, params.y_type, start, values);
-    });
-    if (!kClustered) break;
+  __device__ Share(int first_pack, int64_t start, int width) {
+    const RowCut<N, kRagged> cut(start, width);
+    first_column = cut.head + first_pack * N;
+    packs_left = cut.packs - first_pack;
+    loose_column = cut.LooseColumn(first_pack);
+    has_loose = kRagged && loose_column < width;
   }
+
+  __device__ bool Has(int k) const { return k * static_cast<int>(blockDim.x) < packs_left; }
+  __device__ int Column(int k) const { return first_column + k * blockDim.x * N; }
+};
+
+template <typename T, int N, int kPacks>
+struct Held {
+  Pack<T, N> packs[kPacks];
+  Pack<T, 1> loose;
+};
+
+// Calls body(pack of each argument...) on the packs, and on the loose element of a ragged row.
+template <bool kRagged, int kPacks, typename F, typename... Helds>
+__device__ __forceinline__ void ForEachPack(const F& body, Helds&... helds) {
+#pragma unroll
+  for (int k = 0; k < kPacks; ++k) body(k, helds.packs[k]...);
+  if constexpr (kRagged) body(kPacks, helds.loose...);
 }
 
-RowPlan ChoosePlan(int64_t rows, int64_t packs, bool ragged) {
-  const bool few = rows * packs <= int64_t{MultiprocessorCount()} * kMaxThreads;
-  int chunks = ragged ? 4 : few && packs <= kMaxThreads ? 1 : packs <= 2 * kWarpSize ? 2 : 4;
-  return RowPlan::Covering(packs, chunks, 128, kMaxThreads);
+template <typename X, typename S, typename P, int kPacks, bool kRagged, bool kClustered>
+__device__ __forceinline__ void NormaliseRow(const RowArguments<X, S, P>& args, unsigned group_row,
+                                             int first_pack, unsigned row_stride,
+                                             RowSum<Arithmetic<S>, 1, kClustered>& row_sum) {
+  using A = Arithmetic<S>;
+  constexpr int N = kPackSize<S>;
+  const TypedSummands<X, S>& in = args.in;
+  const NormOptions<A>& options = args.options;
+  const int64_t row = uint64_t{blockIdx.y} * args.group_rows + group_row;
+  const int64_t start = row * args.width;
+  const Share<N, kPacks, kRagged> share(first_pack, start,
+                                        group_row < args.group_rows ? args.width : 0);
+  const auto has = [&](int k) { return k < kPacks ? share.Has(k) : share.has_loose; };
+  const auto column = [&](int k) { return k < kPacks ? share.Column(k) : share.loose_column; };
+  const auto each = [](const auto& body, auto&... helds) {
+    ForEachPack<kRagged, kPacks>(body, helds...);
+  };
+
+  Held<X, N, kPacks> xs = {};
+  Held<S, N, kPacks> residuals = {};
+  const auto load = [&]<typename T>(const T* from, Held<T, N, kPacks>& held) {
+    each(
+        [&]<int M>(int k, Pack<T, M>& pack) {
+          if (has(k)) pack = LoadPack<M>(from + column(k));
+        },
+        held);
+    if (kClustered && group_row + row_stride < args.group_rows) {
+      // Keeps memory busy while this block waits for the others.
+      const T* next = from + int64_t{row_stride} * args.width;
+      each([&](int k) {
+        if (has(k)) PrefetchToL2(next + column(k));
+      });
+    }
+  };
+  load(in.x + start, xs);
+  if (in.residual) load(in.residual + start, residuals);
+
+  Held<P, N, kPacks> weights, biases;
+  const auto load_parameters = [&]<int M>(int k, Pack<P, M>& w, Pack<P, M>& b) {
+    const auto load_one = [&](const P* from, int stride, A absent) {
+      if (!from || !has(k)) return Splat<P, M>(Narrow<P>(absent));
+      from += int64_t{stride} * blockIdx.y + column(k);
+      if constexpr (kRagged && M > 1) return LoadUnaligned<M>(from);
+      return LoadPack<M>(from);
+    };
+    w = load_one(args.weight, args.weight_stride, 1);
+    b = load_one(args.bias, args.bias_stride, 0);
+  };
+  // Small shares are for a few rows, whose time is all latency.
+  constexpr bool kLoadsEarly = kPacks <= 2;
+  if constexpr (kLoadsEarly) each(load_parameters, weights, biases);
+
+  Held<A, N, kPacks> values;
+  if (in.residual || in.x_scale != 1 || args.sum) {
+    each(
+        [&](int k, auto& value, auto& x, auto& residual) {
+          const auto sum = in.Sum(x, residual);
+          if (args.sum && has(k)) StorePack(args.sum + start + column(k), sum);
+          value = Widen(sum);
+        },
+        values, xs, residuals);
+  } else {
+    each([](int, auto& value, auto& x) { value = Widen(x); }, values, xs);
+  }
+
+  const auto sum_over_row = [&](const auto& add) {
+    A totals[2] = {};
+    each(
+        [&]<int M>(int, Pack<A, M>& pack) {
+#pragma unroll
+          for (int i = 0; i < M; ++i) totals[i % 2] = add(totals[i % 2], pack[i]);
+        },
+        values);
+    return row_sum({totals[0] + totals[1]})[0];
+  };
+  A mean = 0;
+  if (options.center) {
+    mean = options.Mean(sum_over_row([](A total, A value) { return total + value; }));
+    each(
+        [&]<int M>(int k, Pack<A, M>& pack) {
+          const A shift = has(k) ? mean : 0;
+#pragma unroll
+          for (int i = 0; i < M; ++i) pack[i] -= shift;
+        },
+        values);
+  }
+  const A inverse = options.InverseDeviation(
+      sum_over_row([](A total, A value) { return total + value * value; }));
+  if (args.statistics && first_pack == 0 && group_row < args.group_rows)
+    args.statistics[row] = {mean, inverse};
+
+  each(
+      [&]<int M>(int, Pack<A, M>& pack) {
+#pragma unroll
+        for (int i = 0; i < M; ++i) pack[i] *= inverse;
+      },
+      values);
+  VisitRounding<A>(options.round_to,
+                   [&](const auto& round) { each([&](int, auto& pack) { round(pack); }, values); });
+  each(
+      [&]<int M>(int k, Pack<A, M>& pack, Pack<P, M>& weight, Pack<P, M>& bias) {
+        if constexpr (!kLoadsEarly) load_parameters(k, weight, bias);
+        const Pack<A, M> w = Widen(weight), b = Widen(bias);
+#pragma unroll
+        for (int i = 0; i < M; ++i) pack[i] = options.Affine(pack[i], w[i], b[i]);
+        VisitBeside<A>(args.y_type, [&]<typename Y>(Y) {
+          if (has(k)) StorePack(static_cast<Y*>(args.y) + start + column(k), Narrow<Y>(pack));
+        });
+      },
+      values, weights, biases);
+}
+
+template <typename X, typename S, typename P, int kPacks, bool kRagged>
+__global__ void __launch_bounds__(kMaxThreads) NormaliseInBlocks(const RowArguments<X, S, P> args) {
+  extern __shared__ __align__(16) char shared[];
+  RowSum<Arithmetic<S>, 1, false> row_sum(shared, 1);
+  AwaitPreviousKernel();
+  NormaliseRow<X, S, P, kPacks, kRagged>(args, blockIdx.x * blockDim.y + threadIdx.y, threadIdx.x,
+                                         0, row_sum);
+}
+
+// A cluster stays to take further rows, and so keeps its part of the weights in the L1 cache.
+template <typename X, typename S, typename P, int kPacks>
+__global__ void __launch_bounds__(kMaxThreads)
+    NormaliseInClusters(const RowArguments<X, S, P> args) {
+  if constexpr (kHasClusters) {
+    extern __shared__ __align__(16) char shared[];
+    const int parts = 1 << args.log_parts;
+    RowSum<Arithmetic<S>, 1, true> row_sum(shared, parts);
+    const int first_pack = (blockIdx.x & (parts - 1)) * kPacks * blockDim.x + threadIdx.x;
+    const unsigned stride = gridDim.x >> args.log_parts;
+#pragma unroll 1
+    for (unsigned row = blockIdx.x >> args.log_parts; row < args.group_rows; row += stride) {
+      NormaliseRow<X, S, P, kPacks, false>(args, row, first_pack, stride, row_sum);
+    }
+  }
 }
 
 template <typename X, typename S, typename P>
 bool TryLaunch(Stream stream, const NormParams& params) {
   using A = Arithmetic<S>;
   constexpr int N = kPackSize<S>;
-  const NormShape& shape = params.shape;
-  const bool ragged = shape.width % N != 0 || !Aligned(16, params.weight.data, params.bias.data);
-  const int64_t packs = CeilDiv(shape.width + (ragged ? N - 1 : 0), N);
-  const RowPlan plan = ChoosePlan(shape.rows, packs, ragged);
-  if (plan.parts > kMaxCluster) return false;
+  const auto [rows, width, inner] = params.shape;
+  const int64_t group_rows =
+      std::min(params.weight.elements_per_entry, params.bias.elements_per_entry);
+  const auto follows_groups = [&](const Shared<char>& parameter) {
+    return parameter.entry_size == 0 || parameter.elements_per_entry == group_rows;
+  };
+  if (!follows_groups(params.weight) || !follows_groups(params.bias)) return false;
 
-  const auto kernel = plan.parts > 1               ? ragged ? NormaliseRows<X, S, P, 4, true, true>
-                                                            : NormaliseRows<X, S, P, 4, false, true>
-                      : ragged && plan.chunks == 2 ? NormaliseRows<X, S, P, 2, true, false>
-                      : ragged                     ? NormaliseRows<X, S, P, 4, true, false>
-                      : plan.chunks == 1           ? NormaliseRows<X, S, P, 1, false, false>
-                      : plan.chunks == 2           ? NormaliseRows<X, S, P, 2, false, false>
-                                                   : NormaliseRows<X, S, P, 4, false, false>;
+  const bool ragged = width % N != 0;
+  const int64_t packs = width / N;
+  const bool few = rows * packs <= int64_t{MultiprocessorCount()} * kMaxThreads;
+  const int held = ragged || packs > kMaxThreads ? 4 : few || packs < 8 ? 2 : 4;
+  const int64_t needed = std::max<int64_t>(CeilDiv(packs, held), ragged ? kWarpSize : 1);
+  const int max_threads =
+      needed > kMaxThreads && needed <= kMaxCluster * 512 ? 512 : kMaxThreads;
+  const RowPlan plan = RowPlan::Covering(needed, 128, max_threads);
+  if (plan.parts > (ragged ? 1 : kMaxCluster)) return false;
+
+  const auto kernel = plan.parts > 1 ? NormaliseInClusters<X, S, P, 4>
+                      : ragged       ? NormaliseInBlocks<X, S, P, 4, true>
+                               : held == 1 ? NormaliseInBlocks < X,
+             S, P, std::is_same_v<S, BFloat16> ? 1 : 2,
+             false >
+      : held == 2 ? NormaliseInBlocks<X, S, P, 2, false>
+                  : NormaliseInBlocks<X, S, P, 4, false>;
   Grid grid{
       {}, dim3(plan.lanes, plan.rows), plan.SumBytes(sizeof(A)), static_cast<unsigned>(plan.parts)};
-  int64_t blocks = CeilDiv(shape.rows, plan.rows) * plan.parts;
+  grid.starts_early = few && plan.parts == 1;
+  int64_t blocks = CeilDiv(group_rows, plan.rows) * plan.parts;
   if (plan.parts > 1)
     blocks = std::min<int64_t>(blocks, ResidentBlocks(kernel, grid));
-  grid.blocks = GridX(blocks);
-  if (grid.blocks.x != blocks) return false;
-  Launch(kernel, grid, stream, params, TypedSummands<X, S>(params.summands), params.options.As<A>(),
-         std::countr_zero(grid.cluster));
+  grid.blocks = dim3(GridX(blocks), GridY(rows / group_rows));
+  if (grid.blocks.x != blocks || grid.blocks.y != rows / group_rows || group_rows > INT32_MAX)
+    return false;
+
+  const RowArguments<X, S, P> arguments{
+      .in = TypedSummands<X, S>(params.summands),
+      .weight = reinterpret_cast<const P*>(params.weight.data),
+      .bias = reinterpret_cast<const P*>(params.bias.data),
+      .y = params.y,
+      .sum = static_cast<S*>(params.sum),
+      .statistics = static_cast<NormStatistics<A>*>(params.statistics),
+      .group_rows = static_cast<unsigned>(group_rows),
+      .width = static_cast<int>(width),
+      .weight_stride = static_cast<int>(params.weight.entry_size / sizeof(P)),
+      .bias_stride = static_cast<int>(params.bias.entry_size / sizeof(P)),
+      .log_parts = std::countr_zero(grid.cluster),
+      .y_type = params.y_type,
+      .options = params.options.As<A>(),
+  };
+  Launch(kernel, grid, stream, arguments);
   return true;
 }
 
@@ -151,8 +262,9 @@ bool TryLaunch(Stream stream, const NormParams& params) {
 
 bool TryLaunchRows(Stream stream, const NormParams& params) {
   const Summands& in = params.summands;
-  if (params.shape.inner != 1 || !Aligned(16, in.x, in.residual, params.y, params.sum))
-    return false;
+  const bool aligned =
+      Aligned(16, in.x, in.residual, params.weight.data, params.bias.data, params.y, params.sum);
+  if (params.shape.inner != 1 || !aligned) return false;
   bool launched = false;
   VisitSummands(in, [&]<typename X, typename S>(X, S) {
     launched = params.parameter_type == in.x_type ? TryLaunch<X, S, X>(stream, params)

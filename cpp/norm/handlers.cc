@@ -23,7 +23,8 @@ NormParams DescribeNorm(Buffer x, Buffer residual, Buffer weight, Buffer bias, O
       .sum = Data(*sum),
       .statistics = Data(*statistics),
       .shape = shape,
-      .options = {eps, weight_offset, out_scale, center, static_cast<DType>(round_to)},
+      .options = {double(shape.width), 1.0 / shape.width, eps, weight_offset, out_scale, center,
+                  static_cast<DType>(round_to)},
   };
 }
 

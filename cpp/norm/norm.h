@@ -30,6 +30,8 @@ JAXKERN_HD void VisitBeside([[maybe_unused]] DType dtype, const F& visit) {
 
 template <typename A>
 struct NormOptions {
+  A width;
+  A inverse_width;
   A eps;
   A weight_offset;
   A out_scale;
@@ -38,14 +40,20 @@ struct NormOptions {
 
   template <typename B>
   NormOptions<B> As() const {
-    return {B(eps), B(weight_offset), B(out_scale), center, round_to};
+    return {B(width), B(inverse_width), B(eps), B(weight_offset), B(out_scale), center, round_to};
   }
 
-  JAXKERN_HD A InverseDeviation(A sum_of_squares, A width) const {
+  // Quicker than a division. The correction makes the mean of equal values exact.
+  JAXKERN_HD A Mean(A sum) const {
+    const A estimate = sum * inverse_width;
+    return estimate + std::fma(-estimate, width, sum) * inverse_width;
+  }
+
+  JAXKERN_HD A InverseDeviation(A sum_of_squares) const {
 #ifdef __CUDA_ARCH__
-    return rsqrt(sum_of_squares / width + eps);
+    return rsqrt(sum_of_squares * inverse_width + eps);
 #else
-    return 1 / std::sqrt(sum_of_squares / width + eps);
+    return 1 / std::sqrt(sum_of_squares * inverse_width + eps);
 #endif
   }
 

@@ -21,8 +21,9 @@ class RowSum {
   }
 
   __device__ Values operator()(Values values) {
-    SumInWarp(values, kClustered ? kWarpSize : blockDim.x);
-    if (!kClustered && blockDim.x <= kWarpSize) return values;
+    if (!kClustered && blockDim.x < kWarpSize) return SumInWarp(values, blockDim.x);
+    values = SumInWarp(values, kWarpSize);
+    if (!kClustered && blockDim.x == kWarpSize) return values;
 
     // Two sets of slots take turns, so that one wait a call is enough.
     const unsigned turn = calls_ % 2, round = calls_ / 2;
@@ -34,8 +35,7 @@ class RowSum {
     } else {
       values = ShareInBlock(values, slots, count);
     }
-    SumInWarp(values, kWarpSize);
-    return values;
+    return SumInWarp(values, kWarpSize);
   }
 
  private:
@@ -44,7 +44,7 @@ class RowSum {
     return mailboxes;
   }
 
-  __device__ static void SumInWarp(Values& values, int lanes) {
+  __device__ static Values SumInWarp(Values values, int lanes) {
 #pragma unroll
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -53,6 +53,7 @@ class RowSum {
         if (distance < lanes) values[k] += other;
       }
     }
+    return values;
   }
 
   // These two share out the warps' sums among the lanes of each warp.

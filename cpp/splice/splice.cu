@@ -1,6 +1,4 @@
 #include <bit>
-#include <cub/block/block_reduce.cuh>
-#include <cub/block/block_scan.cuh>
 
 #include "common/launch.cuh"
 #include "common/pack.cuh"
@@ -28,32 +26,48 @@ __device__ int CountFlags(const uint8_t* flags, int64_t size) {
   return count;
 }
 
+struct Counted {
+  int before;  // in the threads before this one
+  int total;
+};
+
+__device__ int InclusiveWarpSum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int below = __shfl_up_sync(kFullWarp, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += below;
+  }
+  return value;
+}
+
+__device__ Counted CountInBlock(int count) {
+  static_assert(kListThreads == kWarpSize * kWarpSize);
+  __shared__ int warp_totals[kWarpSize];
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const int through_lane = InclusiveWarpSum(count);
+  __syncthreads();  // the previous totals have been read
+  if (lane == kWarpSize - 1) warp_totals[warp] = through_lane;
+  __syncthreads();
+  const int through_warp = InclusiveWarpSum(warp_totals[lane]);
+  return {__shfl_sync(kFullWarp, through_warp, warp) - warp_totals[warp] + through_lane - count,
+          __shfl_sync(kFullWarp, through_warp, kWarpSize - 1)};
+}
+
 // Lists each sequence's true positions. A block takes one span of tokens, and counts the spans
 // before it again for itself: a mask is so small that this is quicker than a second launch.
 __global__ void __launch_bounds__(kListThreads) ListPositions(MergeParams params, int64_t span) {
-  using Reduce = cub::BlockReduce<int, kListThreads>;
-  using Scan = cub::BlockScan<int, kListThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Reduce::TempStorage reduce_storage;
-  __shared__ Scan::TempStorage scan_storage;
-  __shared__ int before_span;
-
   const int64_t tokens = params.copy.tokens;
   const int64_t begin = blockIdx.x * span, end = min(begin + span, tokens);
   for (int64_t sequence = blockIdx.y; sequence < params.copy.sequences; sequence += gridDim.y) {
     const uint8_t* mask = params.mask + sequence * tokens;
     int32_t* positions = params.Positions(sequence);
-    const int total = Reduce(reduce_storage).Sum(CountFlags(mask, begin));
-    if (threadIdx.x == 0) before_span = total;
-    __syncthreads();
-    int count = before_span;
+    int count = CountInBlock(CountFlags(mask, begin)).total;
     for (int64_t first = begin; first < end; first += kListThreads) {
       const int64_t token = first + threadIdx.x;
       const int flag = token < end && mask[token];
-      int rank, found;
-      Scan(scan_storage).ExclusiveSum(flag, rank, found);
-      if (flag) positions[1 + count + rank] = token;
-      count += found;
-      __syncthreads();
+      const Counted found = CountInBlock(flag);
+      if (flag) positions[1 + count + found.before] = token;
+      count += found.total;
     }
     if (end == tokens && threadIdx.x == 0) positions[0] = count;
   }

@@ -1,0 +1,127 @@
+// Sampling without a sort. Top-k, top-p and min-p each keep the logits from some value up, so a row
+// needs only that value, its cut. The draw then inverts the kept mass in the order of the ids.
+//
+// Masses are summed in segments of a fixed size, and across them in a fixed order, so a token does
+// not depend on how many threads share its row.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "common/backend.h"
+#include "common/bitmask.h"
+
+namespace jaxkern {
+
+constexpr int kSegmentSize = 512;
+constexpr int kMaxVocabulary = 1 << 20;
+constexpr float kNoCut = -FLT_MAX;  // keeps all but -inf
+
+// 2 to a power that is at most 0, with results below 2^-126 flushed to zero.
+JAXKERN_HD float Exp2(float power) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+#else
+  // The library's function would keep loops from vectorising. This is within 2e-7 of it.
+  const float bounded = power > -127 ? power : -127;
+  const int32_t whole = static_cast<int32_t>(bounded - 0.5f);
+  const float y = (bounded - whole) * 0.69314718f;
+  const float series =
+      1 +
+      y * (1 + y * (1 / 2.f + y * (1 / 6.f + y * (1 / 24.f + y * (1 / 120.f + y * (1 / 720.f))))));
+  return series * BitCast<float>((whole + 127) << 23);
+#endif
+}
+
+// One row's settings.
+struct Settings {
+  float temperature;
+  int32_t top_k;  // 0 is off
+  float top_p;
+  float min_p;
+  float scale;  // from logits to powers of two
+
+  JAXKERN_HD bool IsValid() const {
+    return temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
+  }
+  JAXKERN_HD bool IsGreedy() const { return temperature < FLT_MIN; }
+  JAXKERN_HD bool Filters() const { return top_k > 0 || top_p < 1 || min_p > 0; }
+
+  // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
+  JAXKERN_HD float Weight(float logit, float largest) const {
+    return logit == largest ? 1 : Exp2((logit - largest) * scale);
+  }
+
+  JAXKERN_HD float KeptWeight(float logit, float largest, float cut) const {
+    return logit >= cut ? Weight(logit, largest) : 0;
+  }
+
+  JAXKERN_HD float MinPCut(float largest) const {
+    return min_p > 0 ? largest + log2f(min_p) / scale : kNoCut;
+  }
+};
+
+// What a row's logits and settings come to.
+struct Outcome {
+  int32_t token = -1;
+  float logprob = NAN;
+  float cut = NAN;
+  float largest = NAN;
+  float log_total = NAN;  // of the kept weights
+
+  JAXKERN_HD static Outcome Greedy(int32_t token, float largest) {
+    return {token, 0, largest, largest, 0};
+  }
+
+  JAXKERN_HD static Outcome Drawn(const Settings& settings, int32_t token, float logit, float cut,
+                                  float largest, float total) {
+    const float log_weight = logit == largest ? 0 : (logit - largest) / settings.temperature;
+    return {token, log_weight - logf(total), cut, largest, logf(total)};
+  }
+};
+
+struct SampleParams {
+  const void* logits;           // [rows, vocabulary]
+  TokenMask mask;               // of the first row
+  const uint32_t* random_bits;  // absent when the token is not wanted, or the rows are greedy
+  Shared<float> temperature;    // each setting is absent when it is known to be off
+  Shared<int32_t> top_k;
+  Shared<float> top_p;
+  Shared<float> min_p;
+  int32_t* tokens;
+  float* logprobs;       // may be null
+  float* distributions;  // [rows, 3]: cut, largest and log_total; may be null
+  int64_t rows;
+  int32_t vocabulary;
+  DType dtype;
+
+  JAXKERN_HD int Segments() const { return CeilDiv(vocabulary, kSegmentSize); }
+
+  JAXKERN_HD Settings SettingsOf(int64_t row) const {
+    const float t = temperature.data ? *temperature.For(row) : 1;
+    const int32_t k = top_k.data ? *top_k.For(row) : 0;
+    return {t, k > 0 && k < vocabulary ? k : 0, top_p.data ? *top_p.For(row) : 1,
+            min_p.data ? *min_p.For(row) : 0, fminf(fmaxf(1.44269504f / t, FLT_MIN), FLT_MAX)};
+  }
+
+  // How far through the kept mass the row's token lies, in (0, 1).
+  JAXKERN_HD double FractionOf(int64_t row) const {
+    return ((random_bits ? random_bits[row] : 0) + 0.5) * 0x1p-32;
+  }
+
+  JAXKERN_HD void Write(int64_t row, const Outcome& outcome) const {
+    tokens[row] = outcome.token;
+    if (logprobs) logprobs[row] = outcome.logprob;
+    if (distributions) {
+      distributions[3 * row] = outcome.cut;
+      distributions[3 * row + 1] = outcome.largest;
+      distributions[3 * row + 2] = outcome.log_total;
+    }
+  }
+};
+
+void RunOnCpu(const Workers& workers, const SampleParams& params);
+void LaunchOnCuda(Stream stream, const SampleParams& params);
+
+}  // namespace jaxkern

@@ -1,0 +1,95 @@
+// The quick way for a small top-k: the few logits that reach its bound go to the first block, where
+// a thread takes each and compares it with all the others.
+#pragma once
+
+#include "sample/device_row.cuh"
+
+namespace jaxkern {
+
+constexpr int kMaxParts = 16;
+
+class Shortlist {
+ public:
+  static constexpr int kCapacity = 256;
+
+  // False, in every block, if there are too many. Otherwise the first block has them.
+  template <typename T>
+  __device__ bool Gather(const DeviceRow<T>& row, float bound) {
+    const RowCluster& cluster = row.cluster;
+    if (threadIdx.x == 0) own_count_ = 0;
+    __syncthreads();
+    row.ForEachOwnLogit(KeyOf(bound), [&](float logit, int token) {
+      if (logit < bound) return;
+      const int at = atomicAdd(&own_count_, 1);
+      if (at < kCapacity) own_[at] = {logit, token};
+    });
+    __syncthreads();
+    if (threadIdx.x < cluster.size())
+      *cluster.In(threadIdx.x, counts_ + cluster.rank()) = own_count_;
+    cluster.Sync();
+    if (CountBefore(cluster.size()) > kCapacity) return false;
+    if (threadIdx.x < own_count_)
+      *cluster.In(0, all_ + CountBefore(cluster.rank()) + threadIdx.x) = own_[threadIdx.x];
+    cluster.Sync();
+    return true;
+  }
+
+  template <typename T>
+  __device__ Outcome Draw(DeviceRow<T>& row, double fraction) {
+    const Settings& settings = row.settings;
+    const int count = CountBefore(row.cluster.size());
+    const bool holds = threadIdx.x < count;
+
+    // They arrived in no fixed order. In that of the ids, the sums below repeat exactly.
+    if (holds) {
+      const Entry entry = all_[threadIdx.x];
+      int place = 0;
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) place += all_[i].token < entry.token;
+      own_[place] = entry;
+      weights_[place] = settings.Weight(entry.logit, row.largest);
+    }
+    __syncthreads();
+
+    const float logit = holds ? own_[threadIdx.x].logit : -INFINITY;
+    const float weight = holds ? weights_[threadIdx.x] : 0;
+    int count_above = 0;
+    float weight_above = 0;
+#pragma unroll 4
+    for (int i = 0; i < (holds ? count : 0); ++i) {
+      if (own_[i].logit > logit) ++count_above, weight_above += weights_[i];
+    }
+    bool kept = holds && count_above < settings.top_k;
+    if (settings.top_p < 1) {
+      const float total = row.block.Scan(kept ? weight : 0).total;
+      kept &= count_above == 0 || weight_above < settings.top_p * total;
+    }
+    kept &= logit >= settings.MinPCut(row.largest);
+
+    const float cut = ValueOf(row.block.Min(kept ? KeyOf(logit) : UINT32_MAX));
+    const Prefix<double> prefix = row.block.Scan(double{kept ? weight : 0});
+    const Entry drawn =
+        own_[row.block.Pick(kept ? weight : 0, prefix.before, fraction * prefix.total)];
+    return Outcome::Drawn(settings, drawn.token, drawn.logit, cut, row.largest, prefix.total);
+  }
+
+ private:
+  struct alignas(8) Entry {
+    float logit;
+    int token;
+  };
+
+  __device__ int CountBefore(int rank) const {
+    int count = 0;
+    for (int i = 0; i < rank; ++i) count += counts_[i];
+    return count;
+  }
+
+  Entry own_[kCapacity];
+  Entry all_[kCapacity];
+  float weights_[kCapacity];
+  int own_count_;
+  int counts_[kMaxParts];
+};
+
+}  // namespace jaxkern
