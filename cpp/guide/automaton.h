@@ -52,7 +52,7 @@ struct alignas(16) State {
 };
 
 struct alignas(16) StateFacts {  // follows a State
-  uint32_t accepting;
+  uint32_t flags;
   int32_t text_room;  // negative unless length alone decides which plain tokens go on
   uint32_t text_count;
   uint32_t text_need;
@@ -70,6 +70,8 @@ struct alignas(16) Guard {
   uint32_t within;
   uint32_t beyond;
 };
+
+constexpr uint32_t kAccepting = 1, kQuoted = 2;  // flags
 
 enum EntryKind : uint32_t { kMove, kPush, kPop, kGuard };
 constexpr uint32_t kKindMask = 3, kCounts = 4, kPayloadShift = 3, kDead = 0;
@@ -135,10 +137,21 @@ struct Cursor {
 
   JAXKERN_HD uint32_t Need() const { return need_below + state.need; }
 
+  JAXKERN_HD void MoveTo(uint32_t next) {
+    if (next == offset) return;
+    offset = next;
+    state = table.At<State>(next);
+  }
+
   // False if the grammar refuses `symbol`, after which the cursor is of no use.
   JAXKERN_HD bool Step(uint32_t symbol) {
     const uint32_t column = table[kColumns + symbol];
     uint32_t entry = symbol == state.symbol ? state.entry : table[state.row + column];
+    if (entry == kDead) return false;
+    if ((entry & (kKindMask | kCounts)) == kMove && depth <= kFreeDepth) {  // most steps
+      MoveTo(entry >> kPayloadShift);
+      return true;
+    }
     while ((entry & kKindMask) == kGuard) {
       const Guard guard = table.At<Guard>(entry >> kPayloadShift);
       const uint32_t chosen = count <= guard.max_count ? guard.within : guard.beyond;
@@ -167,10 +180,7 @@ struct Cursor {
       need_below -= call.need_after;
       next = table.StateAfter(call, next);
     }
-    if (next != offset) {
-      offset = next;
-      state = table.At<State>(next);
-    }
+    MoveTo(next);
     // This deep, only a shortest way out is open. The compiler has checked that the stack holds it.
     return depth <= kFreeDepth || (entry & kKindMask) == kPop || Need() < need_before ||
            Need() >= kNever;

@@ -21,9 +21,15 @@ struct Operands {
   TokenSizes sizes;
 };
 
+constexpr uint32_t kRunTokens = 32;
+
 struct BitmaskParams {
   Operands in;
   uint32_t* bitmask;  // [rows, mask_words]
+  // Scratch memory, for the GPU's lists of runs of tokens to walk.
+  uint32_t* run_counts;  // [rows]
+  uint32_t* runs;        // [rows, max_runs]
+  uint32_t max_runs;
 };
 
 struct AdvanceParams {
@@ -52,15 +58,6 @@ class RowGuide {
 
   JAXKERN_HD const Tokens& tokens() const { return tokens_; }
 
-  // Whether any token but a stop token depends on the grammar.
-  JAXKERN_HD bool Walks() const { return current_ && header_.start != 0 && head_.tokens_left > 1; }
-
-  // Whether length alone settles the plain tokens, so that only kNotPlainBucket needs a walk.
-  JAXKERN_HD bool InOpenText() const {
-    return facts_.text_room >= 0 && head_.depth < kFreeDepth &&
-           Fits(head_.need_below + facts_.text_need);
-  }
-
   // The tokens of one word of the mask that are allowed without a walk.
   JAXKERN_HD uint32_t SettledWord(uint32_t word) const {
     if (TakesAnything()) return tokens_.MaskWord(kRealMask, word);
@@ -70,10 +67,16 @@ class RowGuide {
     return stops | tokens_.MaskWord(kPlainMasks + room, word);
   }
 
-  // False if every token of the bucket is refused.
-  JAXKERN_HD bool MayAllow(uint32_t bucket) const {
+  // False if every token of the bucket is settled or refused.
+  JAXKERN_HD bool MustWalk(uint32_t bucket) const {
+    if (!Walks()) return false;
+    if (InOpenText()) {
+      return bucket == kQuotableBucket ||
+             (bucket == kUnquotableBucket && !(facts_.flags & kQuoted));
+    }
     Cursor cursor = start_;
-    return (bucket < kSpaceBuckets || cursor.Step(' ')) && cursor.Step(bucket % kSpaceBuckets);
+    return bucket < kByteBuckets && (bucket < kSpaceBuckets || cursor.Step(' ')) &&
+           cursor.Step(bucket % kSpaceBuckets);
   }
 
   JAXKERN_HD bool Allows(const TokenEntry& entry) const {
@@ -91,7 +94,10 @@ class RowGuide {
     return Read(cursor, rest) && Fits(cursor.Need());
   }
 
-  JAXKERN_HD uint32_t SpecialCount() const { return Min(header_.special_count, start_.table.last); }
+  JAXKERN_HD uint32_t SpecialCount() const {
+    return Walks() ? Min(header_.special_count, start_.table.last) : 0;
+  }
+
   JAXKERN_HD uint32_t Special(uint32_t index) const {
     return start_.table[header_.specials + index];
   }
@@ -102,18 +108,12 @@ class RowGuide {
   }
 
   // `row` holds a copy of this row, and gets what `token` changes.
-  JAXKERN_HD void Advance(uint32_t token, Row& row) const {
+  JAXKERN_HD void Advance(const Token& token, Row& row) const {
     if (head_.status != kRunning) return;
-    const bool known = token < tokens_.sizes.tokens;
-    // The loads start together, before any branch waits for one of them.
-    token = Min(token, tokens_.sizes.tokens - 1);
-    const bool is_stop = tokens_.InMask(kStopMask, token),
-               is_real = tokens_.InMask(kRealMask, token);
-    const Span text = tokens_.TextOf(token);
     Cursor cursor = start_;
-    if (current_ && known && is_stop && MayStop()) {
+    if (current_ && token.is_stop && MayStop()) {
       row.head.status = kFinished;
-    } else if (known && (Walks() ? Take(cursor, token, text) : TakesAnything() && is_real)) {
+    } else if (token.is_real && (Walks() ? Take(cursor, token) : TakesAnything())) {
       for (uint32_t level = cursor.intact; level < cursor.depth; ++level) {
         row.frames[level] = cursor.pushed[level];
       }
@@ -128,7 +128,18 @@ class RowGuide {
   }
 
  private:
-  JAXKERN_HD bool MayStop() const { return !current_ || header_.start == 0 || facts_.accepting; }
+  // Whether any token but a stop token depends on the grammar.
+  JAXKERN_HD bool Walks() const { return current_ && header_.start != 0 && head_.tokens_left > 1; }
+
+  // Whether length alone settles the plain tokens, so that only the others need a walk.
+  JAXKERN_HD bool InOpenText() const {
+    return facts_.text_room >= 0 && head_.depth < kFreeDepth &&
+           Fits(head_.need_below + facts_.text_need);
+  }
+
+  JAXKERN_HD bool MayStop() const {
+    return !current_ || header_.start == 0 || facts_.flags & kAccepting;
+  }
 
   JAXKERN_HD bool TakesAnything() const {
     return current_ && header_.start == 0 && head_.tokens_left > 1;
@@ -140,16 +151,23 @@ class RowGuide {
   }
 
   JAXKERN_HD bool Read(Cursor& cursor, Span text) const {
+    // Most long tokens repeat one byte. A step that changed nothing need not be taken again.
+    uint32_t idle_byte = ~0u;
     for (uint32_t at = text.begin; at < text.end; ++at) {
-      if (!cursor.Step(tokens_.text[at])) return false;
+      const uint32_t byte = tokens_.text[at];
+      if (byte == idle_byte) continue;
+      const uint32_t offset = cursor.offset, count = cursor.count, depth = cursor.depth;
+      if (!cursor.Step(byte)) return false;
+      idle_byte =
+          offset == cursor.offset && count == cursor.count && depth == cursor.depth ? byte : ~0u;
     }
     return true;
   }
 
-  JAXKERN_HD bool Take(Cursor& cursor, uint32_t token, Span text) const {
-    if (text.begin < text.end) return Read(cursor, text) && Fits(cursor.Need());
+  JAXKERN_HD bool Take(Cursor& cursor, const Token& token) const {
+    if (token.text.begin < token.text.end) return Read(cursor, token.text) && Fits(cursor.Need());
     for (uint32_t index = 0; index < SpecialCount(); ++index) {
-      if (Special(index) == token) {
+      if (Special(index) == token.id) {
         return cursor.Step(kFirstSpecialSymbol + index) && Fits(cursor.Need());
       }
     }

@@ -7,11 +7,11 @@
 namespace jaxkern::guide {
 
 constexpr uint32_t kStopMask = 0, kRealMask = 1, kPlainMasks = 2;
-constexpr uint32_t kSliceTokens = 8192;
-constexpr uint32_t kSliceWords = kSliceTokens / kTokensPerWord;
 constexpr uint32_t kSpaceBuckets = 256;  // and on: a space, then the byte `bucket - kSpaceBuckets`
-constexpr uint32_t kNotPlainBucket = 512;
-constexpr uint32_t kBucketEdges = kNotPlainBucket + 2;
+constexpr uint32_t kByteBuckets = 512;
+// Then the tokens that are not plain: those that might go on in a JSON string, and the rest.
+constexpr uint32_t kQuotableBucket = kByteBuckets, kUnquotableBucket = kByteBuckets + 1;
+constexpr uint32_t kBuckets = kUnquotableBucket + 1;
 constexpr uint32_t kHeadBytes = 8;
 
 struct alignas(16) TokenEntry {
@@ -25,11 +25,17 @@ struct Span {
   uint32_t end;
 };
 
+struct Token {
+  uint32_t id;
+  bool is_stop;
+  bool is_real;  // neither padding nor out of range
+  Span text;
+};
+
 struct TokenSizes {
   uint32_t tokens;
   uint32_t mask_kinds;
   uint32_t mask_words;
-  uint32_t slices;
   uint32_t text_bytes;
   uint32_t entries;
 };
@@ -55,8 +61,19 @@ struct Tokens {
     return Clamped(offsets + Min(token, sizes.tokens - 1), sizes.text_bytes);
   }
 
-  JAXKERN_HD Span Bucket(uint32_t slice, uint32_t bucket) const {
-    return Clamped(buckets + slice * kBucketEdges + bucket, sizes.entries);
+  JAXKERN_HD Token Describe(uint32_t id) const {
+    const uint32_t known = Min(id, sizes.tokens - 1);
+    const bool is_stop = InMask(kStopMask, known), is_real = InMask(kRealMask, known);
+    return {id, is_stop && id == known, is_real && id == known, TextOf(known)};
+  }
+
+  JAXKERN_HD Span Bucket(uint32_t bucket) const { return Clamped(buckets + bucket, sizes.entries); }
+
+  // `index` is from a bucket.
+  JAXKERN_HD TokenEntry Entry(uint32_t index) const {
+    TokenEntry entry = Load<TokenEntry>(entries + index);
+    entry.token = Min(entry.token, sizes.tokens - 1);
+    return entry;
   }
 
  private:

@@ -23,13 +23,24 @@ from jaxkern._primitive import Core, Kernel
 from jaxkern.grammar import Grammar, _table
 
 # The operands are a row, the tables, and the arrays of a TokenIndex.
-_CORE_RANKS = (1, 2, 2, 1, 1, 2, 2)
+_CORE_RANKS = (1, 2, 2, 1, 1, 1, 2)
+_RUN_TOKENS = 32
+
+
+def _runs(*cores: Core, max_pushes: int) -> list[Core]:
+    """Room for the GPU to count and list a row's runs of tokens. A bucket may end one early."""
+    index = TokenIndex(*cores[2:])
+    most = index.entries.shape[0] // _RUN_TOKENS + index.buckets.shape[0]
+    return [Core((), jnp.int32), Core((most,), jnp.int32)]
+
+
 _bitmask = Kernel(
     name="guide_bitmask",
     twin=twin.bitmask,
     core_ranks=_CORE_RANKS,
     results=lambda row, tables, masks, *_, **params: [Core(masks.shape[1:], jnp.int32)],
     shared=range(1, len(_CORE_RANKS)),
+    workspace=_runs,
     attributes=lambda **params: {},
 )
 _advance = Kernel(

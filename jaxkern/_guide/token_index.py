@@ -17,22 +17,21 @@ Array = TypeVar("Array")
 # Rows of `masks`. Row PLAIN_MASKS + n holds the plain tokens of at most n characters.
 STOP_MASK, REAL_MASK, PLAIN_MASKS = range(3)
 _MAX_PLAIN_CHARACTERS = 128
-# Each slice of ids is indexed apart, so that one block of threads owns its part of a mask.
-SLICE_TOKENS = 8192
 # A token's bucket is its first byte, or after a leading space 256 plus its second, since a third of
-# all tokens start with a space. The last bucket lists the tokens that are not plain a second time.
-_NOT_PLAIN_BUCKET = 512
-_BUCKETS = _NOT_PLAIN_BUCKET + 1
+# all tokens start with a space. The last two buckets list the tokens that are not plain a second
+# time: those that might go on in a JSON string, and those that cannot.
+_QUOTABLE_BUCKET, _UNQUOTABLE_BUCKET, _BUCKETS = range(512, 515)
 _HEAD_BYTES = 8
 
 _NOT_PLAIN = re.compile(f"[{re.escape(NOT_PLAIN)}\udc80-\udcff]")
+_UNQUOTABLE = re.compile(rb'[\x80-\xbf]|[^"]*[\x00-\x1f]')
 
 
 class TokenIndex(NamedTuple, Generic[Array]):
     masks: Array  # int32[kinds, words]
     offsets: Array  # int32[size + 1], into `text`
     text: Array  # uint8[bytes]
-    buckets: Array  # int32[slices, _BUCKETS + 1], into `entries`
+    buckets: Array  # int32[_BUCKETS + 1], into `entries`
     entries: Array  # int32[count, 4]: a token, its length and its first 8 bytes
 
 
@@ -54,17 +53,20 @@ def build(
     masks[PLAIN_MASKS:] = np.bitwise_or.accumulate(masks[PLAIN_MASKS:])
 
     readable = np.flatnonzero(lengths)
-    tokens = np.concatenate([readable, readable[characters[readable] == 0]])
+    not_plain = readable[characters[readable] == 0]
+    tokens = np.concatenate([readable, not_plain])
     heads = np.lib.stride_tricks.sliding_window_view(text, _HEAD_BYTES)[offsets[tokens]]
     first, second = heads[:, :2].T.astype(np.int32)
     bucket = np.where((first == ord(" ")) & (lengths[tokens] > 1), 256 + second, first)
-    bucket[len(readable) :] = _NOT_PLAIN_BUCKET
-    place = tokens // SLICE_TOKENS * _BUCKETS + bucket
-    # Neighbours that start alike take the same path, which keeps a warp together.
-    order = np.lexsort((heads.view(">u8")[:, 0], place))
+    bucket[len(readable) :] = [
+        _UNQUOTABLE_BUCKET if _UNQUOTABLE.match(texts[token]) else _QUOTABLE_BUCKET
+        for token in not_plain.tolist()
+    ]
+    # Neighbours that start alike and are alike in length keep a warp together.
+    length_class = np.log2(np.maximum(lengths[tokens], _HEAD_BYTES) - 1).astype(np.int32)
+    order = np.lexsort((heads.view(">u8")[:, 0], -length_class, bucket))
     entries = np.column_stack([tokens, lengths[tokens], heads.view("<i4")])[order]
-    slices = np.arange(-(-size // SLICE_TOKENS))
-    buckets = np.searchsorted(place[order], slices[:, None] * _BUCKETS + np.arange(_BUCKETS + 1))
+    buckets = np.searchsorted(bucket[order], np.arange(_BUCKETS + 1))
     return TokenIndex(
         masks.view(np.int32),
         offsets,

@@ -146,7 +146,7 @@ class _Row:
         return cursor._replace(alive=cursor.alive & fits)
 
     def may_stop(self) -> jax.Array:
-        accepting = self.read(self.words[row_at.STATE] + at.ACCEPTING) != 0
+        accepting = self.read(self.words[row_at.STATE] + at.FLAGS) & at.ACCEPTING != 0
         return ~self.current | self.unconstrained | accepting
 
     def takes_anything(self) -> jax.Array:

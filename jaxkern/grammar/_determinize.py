@@ -12,13 +12,14 @@ member carries its own rule's excess over that.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._charset import partition
 from jaxkern.grammar._distances import NEVER, Distances
-from jaxkern.grammar._limits import check_states, spend
+from jaxkern.grammar._exits import Exits
+from jaxkern.grammar._limits import spend
 from jaxkern.grammar._network import UNBOUNDED, Network, Symbols
 from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, POP, PUSH, Row, Table
 
@@ -26,9 +27,8 @@ from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, POP
 Member: TypeAlias = int
 _STATE_BITS = 20
 _STATE = (1 << _STATE_BITS) - 1
-# A byte leads to a member, and on the way through a rule from the given state, or else _NO_CALL.
-Move: TypeAlias = tuple[Member, int]
-_NO_CALL = -1
+# A byte leads to a member: at once, or by way of a called rule, at the state paired with it.
+Moves: TypeAlias = tuple[Member, ...] | tuple[tuple[Member, int], ...]
 
 # Rules that stay ambiguous as they recurse drift apart without end. After this many such frames
 # in a row, any excess is rounded up to _FAR: the bound is then loose, but the states are finite.
@@ -48,7 +48,20 @@ class _Call:
     offset: int
     targets: dict[int, list[Member]]  # By the end of the rule that returns to them.
     uneven_frames: int
+    exits: int = 0
     returns: dict[int, int] = dataclasses.field(default_factory=dict)
+
+
+class _Opening(NamedTuple):
+    """The entries that start some calls, which many states can share."""
+
+    number: int
+    row: Row
+    symbols: Symbols
+    stand_in: int  # An entry of no table, which reaches the exits that all of these do.
+
+
+_NO_OPENING = _Opening(0, (), 0, DEAD)
 
 
 def determinize(network: Network, distances: Distances) -> Table:
@@ -65,88 +78,132 @@ class _Builder:
         self.states: dict[tuple[Member, ...], int] = {}
         self.unexpanded: list[tuple[int, tuple[Member, ...], int]] = []
         self.uneven_frames = 0  # Of the state in hand.
-        self.entries: dict[tuple[Move, ...], int] = {}
-        self.openings: dict[tuple[Move, ...], tuple[Row, Symbols, int]] = {}
-        self.rows: dict[Row, int] = {}
-        self.calls: list[_Call] = []
+        self.entries: dict[Moves, int] = {}
+        self.openings: dict[tuple[tuple[Member, int], ...], _Opening] = {}
+        self.rows: dict[tuple[Row, int], int] = {((), _NO_OPENING.number): 0}
+        self.callers: dict[int, list[_Call]] = {}  # By the callee's first state.
+        self.exits = Exits()
         self.clashes: set[tuple[int, int, int]] = set()
         self.region_needs = [max((self.length[s] for s in r), default=0) for r in network.regions]
-
-        self.exit_numbers: dict[frozenset[int], int] = {}
-        self.exit_rules: list[frozenset[int]] = []
-        # By the offset of a record: the exits it can reach, as bits, and who depends on them.
-        self.exits: dict[int, int] = {}
-        self.heirs: dict[int, list[int]] = {}
-        self.callers: dict[int, list[_Call]] = {}
-        self.grown: list[tuple[int, int]] = []
+        self.not_in_chains = {*network.calls, *network.links, *network.ends, *network.counted}
 
     def build(self) -> Table:
         words = self.words
         words[_table.START] = self.state_of([self.network.start])
-        while self.unexpanded or self.grown:
+        while self.unexpanded:
             while self.unexpanded:
                 state, members, self.uneven_frames = self.unexpanded.pop()
                 self.expand(state, members)
-            self.spread_exits()
+            for callee in self.exits.spread():
+                for call in self.callers.get(callee, ()):
+                    self.add_returns(call, self.exits.of(callee))
         if self.clashes:
             raise Clash(self.clashes)
-        for call in self.calls:
-            words[call.offset + _table.RETURN_COUNT] = len(call.returns)
-            words[call.offset + _table.RETURNS] = len(words)
-            for pair in sorted(call.returns.items()):
-                words += pair
-        states = list(self.states.values())
-        return _table.pack(words, states, list(self.rows), self.network.special_tokens)
+        for calls in self.callers.values():
+            for call in calls:
+                words[call.offset + _table.RETURN_COUNT] = len(call.returns)
+                words[call.offset + _table.RETURNS] = len(words)
+                for pair in sorted(call.returns.items()):
+                    words += pair
+        pushes = [opening.row for opening in (_NO_OPENING, *self.openings.values())]
+        rows = [row + pushes[opening] for row, opening in self.rows]
+        return _table.pack(words, list(self.states.values()), rows, self.network.special_tokens)
 
     def closure(self, start: int) -> list[int]:
         """The live states that links lead to, less those that do nothing but link."""
-        if start not in self.closures:
-            network = self.network
-            reached, seen = [start], {start}
-            for state in reached:
-                for target in network.links.get(state, ()):
-                    if target not in seen and self.rule_end[target] >= 0:
-                        seen.add(target)
-                        reached.append(target)
-            spend(len(reached))
-            self.closures[start] = [
-                state
-                for state in reached
-                if network.edges[state] or state in network.calls or state == network.end
-            ]
+        network = self.network
+        reached, seen = [start], {start}
+        for state in reached:
+            for target in network.links.get(state, ()):
+                if target not in seen and self.rule_end[target] >= 0:
+                    seen.add(target)
+                    reached.append(target)
+        spend(2 + len(reached))
+        self.closures[start] = [
+            state
+            for state in reached
+            if network.edges[state] or state in network.calls or state == network.end
+        ]
         return self.closures[start]
 
-    def state_of(self, seeds: Iterable[Member]) -> int:
+    def state_of(self, seeds: Sequence[Member]) -> int:
         links = self.network.links
         found: set[Member] = set()
         for seed in seeds:
             state = seed & _STATE
-            if state in links:
-                found.update([seed - state + reached for reached in self.closure(state)])
-            else:
+            if state not in links:
                 found.add(seed)
+            else:
+                reached = self.closures.get(state) or self.closure(state)
+                found.update(reached if seed == state else [seed - state + s for s in reached])
         members = tuple(sorted(found))
         offset = self.states.get(members)
         if offset is None:
-            offset = self.states[members] = len(self.words)
-            self.words += (0, -1, DEAD, 0, 0, -1, 0, 0)
+            offset = self.add_state(members)
+            if len(members) == 1:
+                self.add_chain(offset, members[0])
+                return offset
+            self.note_only_rule(offset, members)
             self.unexpanded.append((offset, members, self.uneven_frames))
         return offset
 
+    def add_state(self, members: tuple[Member, ...]) -> int:
+        offset = self.states[members] = len(self.words)
+        self.words += (0, -1, DEAD, 0, 0, -1, 0, 0)
+        return offset
+
+    def note_only_rule(self, record: int, members: Sequence[Member]) -> None:
+        rule = self.rule_end[members[0] & _STATE]
+        for member in members:
+            if self.rule_end[member & _STATE] != rule:
+                return
+        self.exits.only_rule[record] = rule
+
+    def add_chain(self, offset: int, member: Member) -> None:
+        """Fills in a lone member's state, and those after it for as long as one byte is forced.
+
+        Most states spell out a key or a word, so this is a short cut past `expand`.
+        """
+        words, edges, stops = self.words, self.network.edges, self.not_in_chains
+        state = member & _STATE
+        excess, rule = member - state, self.rule_end[state]
+        first = offset
+        while True:
+            self.exits.only_rule[offset] = rule
+            if len(edges[state]) != 1 or state in stops:
+                break
+            symbols, target = edges[state][0]
+            if symbols & (symbols - 1) or target in stops or (excess + target,) in self.states:
+                break
+            following = self.add_state((excess + target,))
+            words[offset + _table.SYMBOL] = symbols.bit_length() - 1
+            words[offset + _table.ENTRY] = following << PAYLOAD_SHIFT | MOVE
+            words[offset + _table.NEED] = min(self.length[state] + (member >> _STATE_BITS), NEVER)
+            offset, state = following, target
+        spend(2 + (offset - first) // 4)
+        self.unexpanded.append((offset, (excess + state,), self.uneven_frames))
+
     def expand(self, offset: int, members: tuple[Member, ...]) -> None:
         network, words, rule_end = self.network, self.words, self.rule_end
-        edges: list[tuple[Symbols, Move]] = []
-        calls: list[Move] = []
-        rules = set()
+        edges: dict[Symbols, tuple[Member, ...]] = {}
+        calls: list[tuple[Member, int]] = []
+        read = overlap = 0
         need = NEVER
         for member in members:
             state = member & _STATE
             excess = member - state
-            rules.add(rule_end[state])
-            need = min(need, self.length[state] + (member >> _STATE_BITS))
+            length = self.length[state] + (member >> _STATE_BITS)
+            if length < need:
+                need = length
             for symbols, target in network.edges[state]:
-                if rule_end[target] >= 0:
-                    edges.append((symbols, (excess + target, _NO_CALL)))
+                if rule_end[target] < 0:
+                    continue
+                if symbols in edges:
+                    edges[symbols] += (excess + target,)
+                else:
+                    edges[symbols] = (excess + target,)
+                    overlap |= read & symbols
+                    read |= symbols
             if state in network.calls:
                 for rule, target in network.calls[state]:
                     if rule_end[rule] >= 0 and rule_end[target] >= 0:
@@ -154,46 +211,46 @@ class _Builder:
             if state in network.open_text:
                 self.note_open_text(offset, member, alone=len(members) == 1)
         words[offset + _table.NEED] = need
-        words[offset + _table.ACCEPTING] = network.end in members
+        if network.end in members:
+            words[offset + _table.FLAGS] |= _table.ACCEPTING
+        spend(8 + 2 * len(members) + len(calls) + 2 * len(edges))
 
-        blocks = [(symbols, self.entry_of(moves)) for symbols, moves in partition(edges)]
-        spend(6 + len(members) + len(calls) + len(edges) * (2 + len(blocks) // 16))
-        check_states(len(self.states))
-        pushes, opening_symbols, opening = self.opening_of(tuple(calls))
-        if calls and any(symbols & opening_symbols for symbols, _ in blocks):
-            self.note_clash(members, sum(symbols for symbols, _ in blocks))
-        row = self.take_exception(offset, blocks) + pushes
+        if overlap:
+            spend(len(edges) ** 2 // 8)
+            edges = {block: sum(groups, ()) for block, groups in partition(edges.items())}
+        known = self.entries.get
+        blocks = {symbols: known(moves) or self.entry_of(moves) for symbols, moves in edges.items()}
+        opening = self.opening_of(tuple(calls)) if calls else _NO_OPENING
+        if read & opening.symbols:
+            self.note_clash(members, read)
+        if offset not in self.exits.only_rule:
+            self.exits.inherit(offset, [*blocks.values(), opening.stand_in])
+        row = (self.take_exception(offset, blocks), opening.number)
         words[offset + _table.ROW] = self.rows.setdefault(row, len(self.rows))
 
-        if len(rules) == 1:
-            self.add_exits(offset, 1 << self.exit_of(frozenset(rules)))
-        else:
-            self.inherit(offset, opening)
-            for _, entry in blocks:
-                self.inherit_from_entry(offset, entry)
-
-    def take_exception(self, offset: int, blocks: list[tuple[Symbols, int]]) -> Row:
+    def take_exception(self, offset: int, blocks: dict[Symbols, int]) -> Row:
         """Moves one symbol into the state itself. What is left is often a row that others share."""
-        lone = [(entry, symbols) for symbols, entry in blocks if not symbols & (symbols - 1)]
-        if not lone:
-            return tuple(blocks)
-        # The newest state has the largest entry, and is the least likely to be in another row.
-        entry, symbol = max(lone)
-        self.words[offset + _table.SYMBOL] = symbol.bit_length() - 1
-        self.words[offset + _table.ENTRY] = entry
-        rest = sorted(block for block in blocks if block[0] != symbol)
-        # The row's own entry for the symbol is never read, so it may fill the hole in a wide set.
-        if rest and rest[-1][0].bit_count() > 64:
-            rest[-1] = (rest[-1][0] | symbol, rest[-1][1])
-        return tuple(rest)
+        symbol = newest = 0
+        for symbols, entry in blocks.items():
+            # The newest state has the largest entry, and is the least likely to be in another row.
+            if entry > newest and not symbols & (symbols - 1):
+                symbol, newest = symbols, entry
+        if symbol:
+            self.words[offset + _table.SYMBOL] = symbol.bit_length() - 1
+            self.words[offset + _table.ENTRY] = blocks.pop(symbol)
+            # The row's entry for the symbol is never read, so it may fill the hole in a wide set.
+            if blocks and (widest := max(blocks)).bit_count() > 64:
+                blocks[widest | symbol] = blocks.pop(widest)
+        return tuple(blocks.items())
 
     def note_open_text(self, offset: int, member: Member, alone: bool) -> None:
         state = member & _STATE
-        room, region = self.network.open_text[state]
+        room, region, quoted = self.network.open_text[state]
         max_count = self.network.ends[self.rule_end[state]]
         need = self.region_needs[region] + (member >> _STATE_BITS)
         # Another member could take text that this one has no room for.
         if need < NEVER and (alone or room == max_count == UNBOUNDED):
+            self.words[offset + _table.FLAGS] = _table.QUOTED * quoted
             self.words[offset + _table.TEXT_ROOM] = room
             self.words[offset + _table.TEXT_COUNT] = max_count
             self.words[offset + _table.TEXT_NEED] = need
@@ -204,9 +261,9 @@ class _Builder:
                 if any(symbols & read for symbols, _ in self.network.edges[rule]):
                     self.clashes.add((member & _STATE, rule, target))
 
-    def opening_of(self, calls: tuple[Move, ...]) -> tuple[Row, Symbols, int]:
-        """The entries that start these calls, their symbols, and a name for their exits."""
-        if calls not in self.openings:
+    def opening_of(self, calls: tuple[tuple[Member, int], ...]) -> _Opening:
+        opening = self.openings.get(calls)
+        if opening is None:
             blocks = partition(
                 (symbols, (target, inside))
                 for target, rule in calls
@@ -214,32 +271,43 @@ class _Builder:
                 if self.rule_end[inside] >= 0
             )
             row = tuple((symbols, self.entry_of(moves)) for symbols, moves in blocks)
-            name = -1 - len(self.openings)
-            for _, entry in row:
-                self.inherit_from_entry(name, entry)
-            self.openings[calls] = (row, sum(symbols for symbols, _ in row), name)
-        return self.openings[calls]
+            number = len(self.openings) + 1
+            self.note_only_rule(-number, [target for target, _ in calls])
+            if -number not in self.exits.only_rule:
+                self.exits.inherit(-number, [entry for _, entry in row])
+            symbols = sum(symbols for symbols, _ in row)
+            opening = self.openings[calls] = _Opening(
+                number, row, symbols, -number << PAYLOAD_SHIFT
+            )
+        return opening
 
-    def entry_of(self, moves: tuple[Move, ...]) -> int:
+    def entry_of(self, moves: tuple[Any, ...]) -> int:
         entry = self.entries.get(moves)
         if entry is None:
-            entry = self.entries[moves] = self.guarded_entry(moves)
+            spend(4 + len(moves))
+            members = moves if isinstance(moves[0], int) else [member for member, _ in moves]
+            for member in members:
+                if self.max_count[member & _STATE] != UNBOUNDED:
+                    entry = self.guarded_entry(moves, members)
+                    break
+            else:
+                entry = self.plain_entry(moves)
+            self.entries[moves] = entry
         return entry
 
-    def guarded_entry(self, moves: tuple[Move, ...]) -> int:
+    def guarded_entry(self, moves: tuple[Any, ...], members: Sequence[Member]) -> int:
         """Each move is open only up to the count that leaves room to finish after it."""
         counted, ends = self.network.counted, self.network.ends
-        spend(2 + len(moves))
+        spend(4 + len(moves))
         bounds = []
         flag = 0
-        for member, _ in moves:
+        for member in members:
             state = member & _STATE
-            most = ends[self.rule_end[state]]
             bound = self.max_count[state]
             if state in counted:
                 bound -= 1
                 flag = COUNTS
-            bounds.append(UNBOUNDED if most in (UNBOUNDED, bound) else bound)
+            bounds.append(UNBOUNDED if bound == ends[self.rule_end[state]] else bound)
         tightest = min(bounds)
         if tightest == UNBOUNDED:
             return self.plain_entry(moves) | flag
@@ -250,22 +318,20 @@ class _Builder:
         within = self.plain_entry(moves) | flag
         offset = len(self.words)
         self.words += (tightest, within, beyond, 0)
-        self.inherit_from_entry(offset, within)
-        self.inherit_from_entry(offset, beyond)
+        self.exits.inherit(offset, [within, beyond])
         return offset << PAYLOAD_SHIFT | GUARD
 
-    def plain_entry(self, moves: tuple[Move, ...]) -> int:
-        member, inside = moves[0]
-        if inside != _NO_CALL:
+    def plain_entry(self, moves: tuple[Any, ...]) -> int:
+        if not isinstance(moves[0], int):
             return self.call_of(moves) << PAYLOAD_SHIFT | PUSH
         # Rules delimit themselves, so those that start together also end together.
-        if member & _STATE in self.network.ends and member != self.network.end:
-            rules = frozenset([member & _STATE for member, _ in moves])
-            return self.exit_of(rules) << PAYLOAD_SHIFT | POP
-        return self.state_of([member for member, _ in moves]) << PAYLOAD_SHIFT | MOVE
+        if moves[0] & _STATE in self.network.ends and moves[0] != self.network.end:
+            rules = frozenset([member & _STATE for member in moves])
+            return self.exits.number(rules) << PAYLOAD_SHIFT | POP
+        return self.state_of(moves) << PAYLOAD_SHIFT | MOVE
 
-    def call_of(self, moves: tuple[Move, ...]) -> int:
-        spend(6 + 3 * len(moves))
+    def call_of(self, moves: tuple[tuple[Member, int], ...]) -> int:
+        spend(10 + 3 * len(moves))
         targets: dict[int, list[Member]] = {}
         after: dict[int, int] = {}
         for member, inside in moves:
@@ -273,63 +339,33 @@ class _Builder:
             targets.setdefault(rule, []).append(member)
             length = self.length[member & _STATE] + (member >> _STATE_BITS)
             after[rule] = min(length, after.get(rule, NEVER))
-        least = min(after.values()) % NEVER
-        excess = {rule: NEVER if n == NEVER else n - least for rule, n in after.items()}
+        least = min(after.values())
         call = _Call(len(self.words), targets, self.uneven_frames)
-        self.words += (0, least, 0, 0)
-        self.calls.append(call)
+        self.words += (0, 0 if least == NEVER else least, 0, 0)
+        self.note_only_rule(call.offset, [member for member, _ in moves])
 
-        self.uneven_frames = call.uneven_frames + 1 if any(excess.values()) else 0
-        if self.uneven_frames > _EXACT_FRAMES:
-            excess = {rule: n if n in (0, NEVER) else _FAR for rule, n in excess.items()}
-        callee = self.state_of([s | excess[self.rule_end[s]] << _STATE_BITS for _, s in moves])
-        self.uneven_frames = call.uneven_frames
+        if max(after.values()) == least < NEVER:
+            self.uneven_frames = 0
+            callee = self.state_of([inside for _, inside in moves])
+        else:
+            self.uneven_frames += 1
+            excess = {rule: NEVER if n == NEVER else n - least for rule, n in after.items()}
+            if self.uneven_frames > _EXACT_FRAMES:
+                excess = {rule: n if n in (0, NEVER) else _FAR for rule, n in excess.items()}
+            callee = self.state_of([s | excess[self.rule_end[s]] << _STATE_BITS for _, s in moves])
         self.words[call.offset + _table.CALLEE] = callee
         self.callers.setdefault(callee, []).append(call)
-        self.add_returns(call, self.exits.get(callee, 0))
+        self.add_returns(call, self.exits.of(callee))
         return call.offset
 
     def add_returns(self, call: _Call, exits: int) -> None:
         self.uneven_frames = call.uneven_frames
-        while exits:
-            number = exits.bit_length() - 1
-            exits ^= 1 << number
-            if number not in call.returns:
-                seeds = [seed for rule in self.exit_rules[number] for seed in call.targets[rule]]
-                spend(3 + len(seeds))
-                call.returns[number] = self.state_of(seeds)
-                self.inherit(call.offset, call.returns[number])
-
-    def exit_of(self, rules: frozenset[int]) -> int:
-        if rules not in self.exit_numbers:
-            self.exit_numbers[rules] = len(self.exit_rules)
-            self.exit_rules.append(rules)
-        return self.exit_numbers[rules]
-
-    def inherit_from_entry(self, heir: int, entry: int) -> None:
-        if entry & _table.KIND_MASK == POP:
-            self.add_exits(heir, 1 << (entry >> PAYLOAD_SHIFT))
-        elif entry != DEAD:
-            self.inherit(heir, entry >> PAYLOAD_SHIFT)
-
-    def inherit(self, heir: int, record: int) -> None:
-        self.heirs.setdefault(record, []).append(heir)
-        if record in self.exits:
-            self.add_exits(heir, self.exits[record])
-
-    def add_exits(self, record: int, exits: int) -> None:
-        known = self.exits.get(record, 0)
-        if exits & ~known:
-            self.exits[record] = known | exits
-            if record in self.heirs or record in self.callers:
-                self.grown.append((record, exits & ~known))
-
-    def spread_exits(self) -> None:
-        while self.grown:
-            record, exits = self.grown.pop()
-            heirs = self.heirs.get(record, ())
-            spend(1 + len(heirs) // 2)
-            for heir in heirs:
-                self.add_exits(heir, self.exits[record])
-            for call in self.callers.get(record, ()):
-                self.add_returns(call, exits)
+        fresh, call.exits = exits & ~call.exits, exits
+        while fresh:
+            number = fresh.bit_length() - 1
+            fresh ^= 1 << number
+            seeds = [seed for rule in self.exits.rules[number] for seed in call.targets[rule]]
+            spend(3 + len(seeds))
+            state = call.returns[number] = self.state_of(seeds)
+            if call.offset not in self.exits.only_rule:
+                self.exits.inherit(call.offset, [state << PAYLOAD_SHIFT | MOVE])

@@ -76,6 +76,9 @@ def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Dist
         for symbols, target in edges:
             if symbols & usable:
                 edges_into[target].append(state)
+    # A state with one way out needs no turn in the queue.
+    queued = {*network.links, *network.calls, *(way.source for way in ways)}
+    forced = [len(edges) == 1 and state not in queued for state, edges in enumerate(network.edges)]
     links_into: dict[int, list[int]] = {}
     for state, targets in network.links.items():
         for target in targets:
@@ -95,17 +98,22 @@ def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Dist
     heap = [(0, -most, 0, end, end) for end, most in network.ends.items()]
     heapq.heapify(heap)
     push = heapq.heappush
-    while heap:
-        distance, minus_count, minus_depth, state, end = heapq.heappop(heap)
+    ready: list[tuple[int, int, int, int, int]] = []
+    while ready or heap:
+        distance, minus_count, minus_depth, state, end = (
+            ready.pop() if ready else heapq.heappop(heap)
+        )
         if rule_end[state] >= 0 or minus_count > 0:
             continue
-        length[state], max_count[state] = min(distance, NEVER - 1), -minus_count
+        length[state], max_count[state] = distance if distance < NEVER else NEVER - 1, -minus_count
         rule_end[state], depth[state] = end, -minus_depth
         for source in edges_into[state]:
             if rule_end[source] < 0:
-                push(
-                    heap, (distance + 1, minus_count + (state in counted), minus_depth, source, end)
-                )
+                way_out = (distance + 1, minus_count + (state in counted), minus_depth, source, end)
+                if forced[source]:
+                    ready.append(way_out)
+                else:
+                    push(heap, way_out)
         for source in links_into.get(state, ()):
             push(heap, (distance, minus_count, minus_depth, source, end))
         for source, total, frames in ways_through.get(state, ()):

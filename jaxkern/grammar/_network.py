@@ -24,6 +24,7 @@ class OpenText(NamedTuple):
 
     room: int
     region: int  # The index in `Network.regions` of the states that it can lead to.
+    quoted: bool  # Inside a JSON string, where no control character can stand.
 
 
 class Network:
@@ -96,8 +97,8 @@ class Network:
             self.links[state + shift] = [to + shift for to in links]
         self.counted.update(state + shift for state in other.counted)
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
-        for state, (room, region) in other.open_text.items():
-            self.open_text[state + shift] = OpenText(room, region + len(self.regions))
+        for state, text in other.open_text.items():
+            self.open_text[state + shift] = text._replace(region=text.region + len(self.regions))
         self.regions.extend([state + shift for state in region] for region in other.regions)
         return Rule(other.start + shift, other.end + shift)
 

@@ -134,7 +134,7 @@ class Speller:
             if any(to == state and not PLAIN & ~chars for chars, to in language.moves[state]):
                 region = len(regions)
                 regions.append([first + state])
-            self._network.open_text[first + state] = OpenText(room, region)
+            self._network.open_text[first + state] = OpenText(room, region, self._escapes)
 
 
 def _rooms(language: Language) -> dict[int, int]:

@@ -1,7 +1,6 @@
 """A compiled grammar: one array of int32 that the host, the kernels and their twin all read.
 
-docs/structured-generation.md describes the layout, and cpp/guide/automaton.h mirrors these names.
-Records refer to each other by their offsets in the array.
+Records refer to each other by their offsets in the array. cpp/guide/automaton.h mirrors them.
 """
 
 from collections.abc import Sequence
@@ -21,7 +20,10 @@ START, GENERATION, SPECIAL_COUNT, SPECIALS = range(4)
 COLUMNS = 8
 
 # A state: SYMBOL takes ENTRY, and any other symbol takes its entry in ROW, which states share.
-ROW, SYMBOL, ENTRY, NEED, ACCEPTING, TEXT_ROOM, TEXT_COUNT, TEXT_NEED = range(8)
+# NEED is the length of the shortest text that finishes the frame. Unless TEXT_ROOM is negative,
+# plain text goes on just if it fits both that and TEXT_COUNT, and then needs at most TEXT_NEED.
+ROW, SYMBOL, ENTRY, NEED, FLAGS, TEXT_ROOM, TEXT_COUNT, TEXT_NEED = range(8)
+ACCEPTING, QUOTED = 1, 2
 # A call. Its RETURN_COUNT pairs of an exit and a state lie at RETURNS, in order of exit.
 CALLEE, NEED_AFTER, RETURN_COUNT, RETURNS = range(4)
 # A guard: the entry to take depends on whether the frame's count is at most MAX_COUNT.
@@ -99,4 +101,4 @@ def accepts(table: Table, text: bytes) -> bool:
             while words[pair] != payload:
                 pair += 2
             state = words[pair + 1]
-    return bool(words[state + ACCEPTING])
+    return bool(words[state + FLAGS] & ACCEPTING)

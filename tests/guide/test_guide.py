@@ -48,7 +48,7 @@ def expected_ids(vocab, choices, text, tokens_left):
     } | ({STOP} if b"" in rests else set())
 
 
-@pytest.mark.parametrize("vocab", [VOCAB, vocabulary(17_000)], ids=["one slice", "three slices"])
+@pytest.mark.parametrize("vocab", [VOCAB, vocabulary(17_000)], ids=["small", "large"])
 def test_masks_are_the_tokens_that_lead_to_a_choice(vocab, rng):
     guide = Guide(vocab, [Grammar.from_choices(CHOICES)])
     budgets = np.array([1, 2, 3, 4, 5, 8, 12, 30, 200, 200, 200, 200])
@@ -80,6 +80,18 @@ def test_advance_takes_just_the_allowed_tokens(guide, prefix):
     status = np.asarray(advance(guide, rows, tokens).status)
     assert set(tokens[status != Status.REJECTED]) == allowed_ids(guide, state)
     assert set(tokens[status == Status.FINISHED]) <= {STOP}
+
+
+def test_many_rows_over_a_wide_vocabulary(rng):
+    late = 75_000
+    vocab = jk.Vocabulary([*VOCAB.tokens, *[None] * late, b"no"], stop_tokens=STOP)
+    guide = Guide(
+        vocab, [Grammar.from_choices(["no"]) | Grammar.token(late), Grammar.token(SPECIAL)]
+    )
+    slots = rng.integers(0, 2, 600)
+    wanted = [{ord("n"), late, vocab.size - 1}, {SPECIAL}]
+    for slot, mask in zip(slots, allowed(guide, guide.start(slots)), strict=True):
+        assert set(np.flatnonzero(mask)) == wanted[slot]
 
 
 def test_a_64_bit_token_does_not_wrap_round(guide):

@@ -99,8 +99,16 @@ class Writer:
             self.network.add_link(end, target)
 
     def after_gap(self, source: int) -> int:
-        target = self.network.add_state()
-        self.text(self.gap, source, target)
+        """The state after a gap that starts at `source`, which has no other way out."""
+        network, gap = self.network, self.gap
+        if not gap.moves[0]:
+            return source
+        target = network.add_state()
+        states = [source, *(network.add_state() if moves else target for moves in gap.moves[1:])]
+        for state, moves, accepting in zip(states, gap.moves, gap.accepting, strict=True):
+            network.edges[state] += [(chars, states[to]) for chars, to in moves]
+            if accepting and state != target:
+                network.add_link(state, target)
         return target
 
     def after_mark(self, source: int, mark: str, *, counted: bool = False) -> int:
@@ -108,7 +116,10 @@ class Writer:
         marked = self.network.add_state()
         self.network.add_edge(source, _byte(mark), marked)
         if counted:
+            # A gap that loops back to its start must not count again.
             self.network.counted.add(marked)
+            comma, marked = marked, self.network.add_state()
+            self.network.add_link(comma, marked)
         return self.after_gap(marked)
 
     def value(self, term: Term, source: int, target: int) -> None:
