@@ -1,0 +1,140 @@
+"""Microseconds a decoding step spends on its grammar, as a mean over steps of real instances."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from grammar_data import examples, tokenizer_at, vocabulary_of
+from timing import Table, on_gpu, per_step, random
+
+import jaxkern as jk
+
+WINDOW = 8  # Steps in a row of one instance.
+TOP_K, TOP_P = 50, 0.9
+Step = Callable[..., tuple[jk.GuideState, Any]]
+
+
+def instances_of(args: argparse.Namespace, tokenizer: Any) -> tuple[list[Any], list[list[int]]]:
+    """A grammar for each schema that accepts one of its valid instances, and that one's tokens."""
+    grammars, instances = [], []
+    for example in examples(args.schemas, args.every):
+        try:
+            grammar = jk.Grammar.from_json_schema(example.schema, extra_properties=True)
+        except jk.GrammarError:
+            continue
+        for text in [t for t, valid in example.instances if valid and grammar.matches(t)][:1]:
+            grammars.append(grammar)
+            instances.append(tokenizer.encode(text, add_special_tokens=False).ids)
+    return grammars, instances
+
+
+def windows_of(guide: jk.Guide, instances: list[list[int]], count: int, batch: int) -> list[Any]:
+    """For each window, rows that stand at random steps of all the instances, and their tokens."""
+    lengths = np.array([len(instance) for instance in instances])
+    padded = np.stack([np.pad(ids, (0, lengths.max() - len(ids))) for ids in instances])
+    places = np.argwhere(np.arange(lengths.max()) <= lengths[:, None] - WINDOW)
+    slots, starts = np.random.default_rng(0).choice(places, (count, batch)).transpose(2, 0, 1)
+
+    @jax.jit
+    def catch_up(guide: jk.Guide, padded: jax.Array) -> jk.GuideState:
+        def step(index: jax.Array, state: jk.GuideState) -> jk.GuideState:
+            return guide.advance(state, padded[slots, index], where=index < starts)
+
+        return jax.lax.fori_loop(0, starts.max(), step, guide.start(slots))
+
+    states = jax.device_get(catch_up(guide, padded))
+    assert not states.done.any()
+    tokens = padded[slots[..., None], starts[..., None] + np.arange(WINDOW)].astype(np.int32)
+    return jax.device_put(
+        [(jax.tree.map(lambda x, w=w: x[w], states), list(tokens[w].T)) for w in range(count)]
+    )
+
+
+def guided(step: Step, guide: jk.Guide, windows: list[Any], *args: Any) -> float:
+    """`step(guide, state, token, *args)` gives the next state, and a result to keep alive."""
+
+    def every_window(_: Any, guide: jk.Guide, windows: list[Any], *args: Any) -> Any:
+        results = []  # All are returned, so that none can be dropped as unused.
+        for state, tokens in windows:
+            for token in tokens:
+                state, result = step(guide, state, token, *args)
+                results.append(result)
+            results.append(state)
+        return results
+
+    first = jax.jit(every_window)(None, guide, windows, *args)
+    return per_step(every_window, first, guide, windows, *args, unroll=1) / len(windows) / WINDOW
+
+
+def mask_step(guide: jk.Guide, state: jk.GuideState, token: jax.Array) -> Any:
+    return guide.advance(state, token), guide.bitmask(state)
+
+
+def sample_step(guide: jk.Guide, state: jk.GuideState, token: Any, key: Any, logits: Any) -> Any:
+    # The row follows its instance and not the draw, so that its states stay realistic.
+    drawn = jk.sample(key, logits, top_k=TOP_K, top_p=TOP_P, bitmask=guide.bitmask(state))
+    return guide.advance(state, token), drawn
+
+
+def host_callback(logits: jax.Array, bitmask: np.ndarray) -> float:
+    """A mask from the host that takes no work there, then argmax."""
+    shape = jax.ShapeDtypeStruct(bitmask.shape, bitmask.dtype)
+
+    def step(tokens: jax.Array, logits: jax.Array) -> jax.Array:
+        mask = jax.pure_callback(lambda _: bitmask, shape, tokens)
+        return jnp.argmax(jk.reference.apply_token_bitmask(logits, mask), axis=-1)
+
+    return per_step(step, jnp.zeros(len(logits), jnp.int32), logits, unroll=4)
+
+
+def xla_sampler(logits: jax.Array, bitmask: jax.Array) -> float:
+    """A ready mask, then top-k and top-p in plain JAX."""
+
+    def step(total: jax.Array, key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
+        top, ids = jax.lax.top_k(jk.reference.apply_token_bitmask(logits, bitmask), TOP_K)
+        mass = jax.nn.softmax(top)
+        kept = jnp.where(jnp.cumsum(mass, axis=-1) - mass < TOP_P, top, -jnp.inf)
+        drawn = jnp.take_along_axis(ids, jax.random.categorical(key, kept)[:, None], axis=-1)
+        return total + drawn[:, 0]  # The sum keeps every step in use.
+
+    tokens = jnp.zeros(len(logits), jnp.int32)
+    return per_step(step, tokens, jax.random.key(0), logits, bitmask, unroll=4)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schemas", type=Path)
+    parser.add_argument("tokenizer", type=Path)
+    parser.add_argument("--size", type=int, help="the padded width of the logits")
+    parser.add_argument("--every", type=int, default=6, help="take every n-th schema")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256])
+    args = parser.parse_args()
+
+    tokenizer = tokenizer_at(args.tokenizer)
+    vocab = vocabulary_of(tokenizer, args.size)
+    grammars, instances = instances_of(args, tokenizer)
+    guide = jk.Guide(vocab, grammars)
+    table = Table(
+        f"Microseconds a step, {len(grammars)} schemas, {vocab.size:,} tokens",
+        *("Batch", "bitmask + advance", "Host callback", "Ratio"),
+        *("bitmask + sample + advance", "XLA, ready mask", "Ratio"),
+    )
+    for batch in args.batches:
+        windows = windows_of(guide, instances, max(4, 32 // batch) if on_gpu() else 2, batch)
+        logits = 3 * random((batch, vocab.size), jnp.float32)
+        ready = guide.bitmask(windows[0][0])
+        masking, callback = (
+            guided(mask_step, guide, windows),
+            host_callback(logits, np.array(ready)),
+        )
+        sampling = guided(sample_step, guide, windows, jax.random.key(0), logits)
+        xla = xla_sampler(logits, ready)
+        table.row(str(batch), masking, callback, callback / masking, sampling, xla, xla / sampling)
+
+
+if __name__ == "__main__":
+    main()
