@@ -1,5 +1,10 @@
-"""`python -m jaxkern`: runs each op under jit on the present device, beside its twin."""
+"""`python -m jaxkern`: runs each op under jit on the present device, beside its twin.
 
+It ends by generating JSON of a schema in one compiled loop.
+"""
+
+import functools
+import json
 import re
 import sys
 import timeit
@@ -14,6 +19,16 @@ import jaxkern as jk
 from jaxkern._primitive import twin_of
 
 _ALLOWED_ERROR = 2**-7  # one step of bf16, relative to the largest value
+_STOP = 256  # the token after the bytes
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "pattern": "^[A-Z][a-z]{2,7}$"},
+        "born": {"type": "string", "format": "date"},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 8},
+    },
+    "required": ["name", "born", "legs"],
+}
 
 
 def _cases(rows: int) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
@@ -33,9 +48,31 @@ def _cases(rows: int) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]
     yield "merge_embeddings", jk.merge_embeddings, (x, embeddings, jnp.arange(rows) % 8 == 0)
     yield "allclose", jk.allclose, (x, jnp.copy(x))
 
-    logits = x.reshape(-1, 32768)
-    bits = jax.random.bits(jax.random.key(4), (len(logits), 1024), jnp.uint32)
-    yield "apply_token_bitmask", jk.apply_token_bitmask, (logits, bits.view(jnp.int32))
+    logits = 3 * x.reshape(-1, 32768)
+    bitmask = jax.random.bits(jax.random.key(4), (len(logits), 1024), jnp.uint32).view(jnp.int32)
+    yield "apply_token_bitmask", jk.apply_token_bitmask, (logits, bitmask)
+    settings: dict[str, Any] = {"top_k": 50, "top_p": 0.9, "bitmask": bitmask[:32]}
+    yield "sample", functools.partial(jk.sample, **settings), (jax.random.key(5), logits[:32])
+    yield "log_probs", functools.partial(jk.log_probs, **settings), (logits[:32],)
+
+    guide = _byte_guide()
+    yield "Guide.bitmask", jk.Guide.bitmask, (guide, guide.start(jnp.zeros(32, jnp.int32)))
+
+
+def _byte_guide() -> jk.Guide:
+    vocabulary = jk.Vocabulary([*(bytes([b]) for b in range(_STOP)), None], stop_tokens=[_STOP])
+    return jk.Guide(vocabulary, [jk.Grammar.from_json_schema(_SCHEMA)])
+
+
+@jax.jit
+def _generate(guide: jk.Guide, key: jax.Array) -> jax.Array:
+    """The tokens of a model that finds them all equally likely."""
+
+    def step(state: jk.GuideState, key: jax.Array) -> tuple[jk.GuideState, jax.Array]:
+        token = jk.sample(key, jnp.zeros(_STOP + 1), bitmask=guide.bitmask(state))
+        return guide.advance(state, token), token
+
+    return jax.lax.scan(step, guide.start(0, max_tokens=80), jax.random.split(key, 80))[1]
 
 
 def _error(results: Any, expected: Any) -> float:
@@ -76,6 +113,10 @@ def main() -> int:
         )
         if not error <= _ALLOWED_ERROR:
             wrong.append(name)
+
+    tokens = _generate(_byte_guide(), jax.random.key(0)).tolist()
+    value = json.loads(bytes(tokens[: tokens.index(_STOP)]))
+    print(f"\nJSON of a schema, from random logits in one compiled loop:\n{json.dumps(value)}")
     if wrong:
         print(f"\nThese differ from their twins: {', '.join(wrong)}", file=sys.stderr)
     return int(bool(wrong))

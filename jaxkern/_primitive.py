@@ -73,7 +73,7 @@ class Kernel:
     results: Callable[..., Sequence[Core | None]]
     shared: Collection[int] = ()
     in_place: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    workspace: Callable[..., Sequence[Core]] = lambda *cores, **params: ()
+    workspace: Callable[..., Sequence[Core | None]] = lambda *cores, **params: ()
     attributes: Callable[..., Mapping[str, Any]] = dict
 
     def __post_init__(self) -> None:

@@ -1,6 +1,8 @@
 """The SmolVLM example, on a tiny model with random weights."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from examples.smolvlm import __main__ as cli
 from examples.smolvlm import weights as checkpoints
 from examples.smolvlm.choices import spellings
 from examples.smolvlm.config import Config
-from examples.smolvlm.generate import decode, generate
+from examples.smolvlm.generate import Sampling, decode, generate
 from examples.smolvlm.images import load_image, split_image
 from examples.smolvlm.model import decode_step, prefill
 from examples.smolvlm.prompt import END, IMAGE, build_prompt, byte_tokenizer
@@ -134,6 +136,24 @@ def test_the_loop_takes_the_likeliest_allowed_token(weights, tokenizer, prompt):
     assert len(set(reply)) > 1
 
 
+def test_sampling_follows_the_seed(weights, tokenizer, prompt):
+    grammar = jk.Grammar.from_regex("[a-z]{4}")
+    first, again, other = (
+        generate(TINY, weights, tokenizer, prompt, grammar, SPARE, Sampling(seed, 2.0, 20, 0.95))
+        for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_a_schema_gives_valid_json(picture_file, capsys):
+    schema = Path(__file__).parents[1] / "examples" / "smolvlm" / "photo.schema.json"
+    options = ["--schema", schema, "--random-weights", "--temperature", 1, "--max-tokens", 90]
+    cli.main(TINY, list(map(str, [picture_file, "What?", *options])))
+    answer = json.loads(capsys.readouterr().out)
+    assert list(answer) == ["subject", "main_color", "indoors"]
+    assert isinstance(answer["indoors"], bool)
+
+
 def test_the_image_changes_the_logits(weights, prompt):
     seen, _ = prefill(TINY, weights, prompt, spare=SPARE)
     inverted, _ = prefill(TINY, weights, prompt._replace(tiles=-prompt.tiles), spare=SPARE)
@@ -150,7 +170,7 @@ def test_the_programs_call_the_kernels(weights, tokenizer, prompt):
     guide = jk.Guide(vocabulary, [jk.Grammar.from_choices(["cat", "dog"])])
     logits, cache = prefill(TINY, weights, prompt, spare=SPARE)
     loop = decode.lower(TINY, weights, guide, logits, cache, max_tokens=SPARE).compile()
-    masking = {"guide_bitmask", "apply_token_bitmask", "guide_advance"}
+    masking = {"guide_bitmask", "sample", "guide_advance"}
     assert kernels_in(loop) == {"norm", "splice", *masking}
 
 
@@ -235,6 +255,8 @@ def test_a_photo_taken_sideways_is_turned_upright(suffix, tmp_path):
         ("notes.png", ["--choices", "cat"], "notes.png: cannot identify image"),
         ("cut.png", ["--choices", "cat"], "cut.png: image file is truncated"),
         ("picture.png", [], "no choices"),
+        ("picture.png", ["--schema", "missing.json"], "missing.json"),
+        ("picture.png", ["--choices", "cat", "--top-p", "2"], "--top-p between 0 and 1"),
         ("picture.png", ["--choices"], "no choices"),
         ("picture.png", ["--choices", "cat", " "], "a choice is empty"),
     ],

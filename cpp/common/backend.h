@@ -26,7 +26,8 @@ struct Shared {
   int64_t elements_per_entry;  // how many batch elements share an entry
 
   JAXKERN_HD const T* For(int64_t element) const {
-    return entry_size == 0 ? data : data + element / elements_per_entry * entry_size;
+    if (entry_size == 0) return data;
+    return data + (elements_per_entry == 1 ? element : element / elements_per_entry) * entry_size;
   }
 };
 

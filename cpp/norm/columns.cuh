@@ -23,8 +23,7 @@ struct TilePlan {
       return static_cast<int>(std::bit_ceil<unsigned>(std::clamp(wanted, low, high)));
     };
     const int lanes = power_of_two(packs, 1, pack_size > 1 ? 8 : kWarpSize);
-    const int lines =
-        power_of_two(shape.width / 8, CeilDiv(64, lanes), kMaxTileThreads / lanes);
+    const int lines = power_of_two(shape.width / 8, CeilDiv(64, lanes), kMaxTileThreads / lanes);
     return {lanes, lines, CeilDiv(packs, lanes)};
   }
 

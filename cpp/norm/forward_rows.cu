@@ -200,6 +200,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+// How many packs a thread holds. A small job wants many threads, and a large one few instructions.
+int PacksToHold(int64_t packs, int64_t packs_per_multiprocessor) {
+  if (packs > kMaxThreads) return 4;
+  if (packs < 4 || packs_per_multiprocessor <= kMaxThreads / 2) return 1;
+  if (packs <= kWarpSize / 2 || packs_per_multiprocessor <= kMaxThreads) return 2;
+  const auto slots = [&](int held) {
+    return held * RowPlan::Covering(CeilDiv(packs, held), 1, kMaxThreads).lanes;
+  };
+  return slots(3) < slots(4) ? 3 : 4;
+}
+
 template <typename X, typename S, typename P>
 bool TryLaunch(Stream stream, const NormParams& params) {
   using A = Arithmetic<S>;
@@ -214,27 +225,27 @@ bool TryLaunch(Stream stream, const NormParams& params) {
 
   const bool ragged = width % N != 0;
   const int64_t packs = width / N;
-  const bool few = rows * packs <= int64_t{MultiprocessorCount()} * kMaxThreads;
-  const int held = ragged || packs > kMaxThreads ? 4 : few || packs < 8 ? 2 : 4;
+  const int64_t packs_per_multiprocessor = rows * packs / MultiprocessorCount();
+  const int held = ragged ? 4 : PacksToHold(packs, packs_per_multiprocessor);
   const int64_t needed = std::max<int64_t>(CeilDiv(packs, held), ragged ? kWarpSize : 1);
-  const int max_threads =
-      needed > kMaxThreads && needed <= kMaxCluster * 512 ? 512 : kMaxThreads;
-  const RowPlan plan = RowPlan::Covering(needed, 128, max_threads);
+  const RowPlan plan = RowPlan::Covering(needed, 128, kMaxThreads);
   if (plan.parts > (ragged ? 1 : kMaxCluster)) return false;
 
+  constexpr void (*kInBlocks[])(RowArguments<X, S, P>) = {
+      NormaliseInBlocks<X, S, P, 1, false>, NormaliseInBlocks<X, S, P, 2, false>,
+      NormaliseInBlocks<X, S, P, 3, false>, NormaliseInBlocks<X, S, P, 4, false>};
   const auto kernel = plan.parts > 1 ? NormaliseInClusters<X, S, P, 4>
                       : ragged       ? NormaliseInBlocks<X, S, P, 4, true>
-                               : held == 1 ? NormaliseInBlocks < X,
-             S, P, std::is_same_v<S, BFloat16> ? 1 : 2,
-             false >
-      : held == 2 ? NormaliseInBlocks<X, S, P, 2, false>
-                  : NormaliseInBlocks<X, S, P, 4, false>;
+                                     : kInBlocks[held - 1];
   Grid grid{
       {}, dim3(plan.lanes, plan.rows), plan.SumBytes(sizeof(A)), static_cast<unsigned>(plan.parts)};
-  grid.starts_early = few && plan.parts == 1;
+  grid.starts_early = plan.parts == 1 && packs_per_multiprocessor <= kMaxThreads;
   int64_t blocks = CeilDiv(group_rows, plan.rows) * plan.parts;
-  if (plan.parts > 1)
-    blocks = std::min<int64_t>(blocks, ResidentBlocks(kernel, grid));
+  if (plan.parts > 1) {
+    const int resident = ResidentBlocks(kernel, grid);
+    // With a residual, clusters that leave after a row measure quicker than ones that stay.
+    if (resident == 0 || !params.summands.residual) blocks = std::min<int64_t>(blocks, resident);
+  }
   grid.blocks = dim3(GridX(blocks), GridY(rows / group_rows));
   if (grid.blocks.x != blocks || grid.blocks.y != rows / group_rows || group_rows > INT32_MAX)
     return false;

@@ -65,7 +65,8 @@ class Block {
   }
 
   // The thread whose weight holds `point`. It is never one of no weight.
-  __device__ int Pick(double weight, double before, double point) {
+  template <typename T>
+  __device__ int Pick(T weight, T before, T point) {
     return Max(weight > 0 && before <= point ? threadIdx.x : 0);
   }
 

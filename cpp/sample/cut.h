@@ -25,7 +25,7 @@ struct KeyRange {
   uint32_t span;
   int shift = 0;
 
-  JAXKERN_HD KeyRange(uint32_t low, uint32_t span) : low(low), span(span) {
+  JAXKERN_HD constexpr KeyRange(uint32_t low, uint32_t span) : low(low), span(span) {
     while (span >> shift >= kBins) ++shift;
   }
 

@@ -4,15 +4,17 @@
 namespace jaxkern {
 namespace {
 
-SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer random_bits, Buffer temperature,
-                            Buffer top_k, Buffer top_p, Buffer min_p, Output tokens,
-                            Output logprobs, Output distributions) {
+SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer keys, Buffer split_indices,
+                            Buffer temperature, Buffer top_k, Buffer top_p, Buffer min_p,
+                            Output tokens, Output logprobs, Output distributions,
+                            Output summaries) {
   if (Dim(logits, -1) > kMaxVocabulary) throw std::invalid_argument("the vocabulary is too large");
   const int64_t rows = BatchSize(logits, 1);
   return {
       .logits = Data(logits),
       .mask = {Data<uint32_t>(bitmask), Dim(bitmask, -1)},
-      .random_bits = Data<uint32_t>(random_bits),
+      .keys = Share<ThreefryKey>(keys, 1, rows),
+      .split_indices = Data<uint32_t>(split_indices),
       .temperature = Share<float>(temperature, 0, rows),
       .top_k = Share<int32_t>(top_k, 0, rows),
       .top_p = Share<float>(top_p, 0, rows),
@@ -20,6 +22,7 @@ SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer random_bits, B
       .tokens = Data<int32_t>(*tokens),
       .logprobs = Data<float>(*logprobs),
       .distributions = Data<float>(*distributions),
+      .summaries = Data(*summaries),
       .rows = rows,
       .vocabulary = static_cast<int32_t>(Dim(logits, -1)),
       .dtype = TypeOf(logits),
@@ -30,14 +33,16 @@ JAXKERN_HANDLER(sample, DescribeSample,
                 Bind()
                     .Arg<Buffer>()    // logits
                     .Arg<Buffer>()    // bitmask
-                    .Arg<Buffer>()    // random bits
+                    .Arg<Buffer>()    // keys
+                    .Arg<Buffer>()    // split indices
                     .Arg<Buffer>()    // temperature
                     .Arg<Buffer>()    // top_k
                     .Arg<Buffer>()    // top_p
                     .Arg<Buffer>()    // min_p
                     .Ret<Buffer>()    // tokens
                     .Ret<Buffer>()    // logprobs
-                    .Ret<Buffer>());  // distributions
+                    .Ret<Buffer>()    // distributions
+                    .Ret<Buffer>());  // workspace
 
 }  // namespace
 }  // namespace jaxkern

@@ -5,74 +5,141 @@
 namespace jaxkern {
 namespace {
 
+constexpr int kSummaryWarps = 4;
+
+// Rows lie along the grid's y and z axes.
+__device__ int64_t RowIndex() { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
+
+dim3 BlocksFor(int64_t rows, unsigned each) {
+  return dim3(each, GridY(rows), CeilDiv(rows, GridY(rows)));
+}
+
+// With no filter, one pass over the logits is enough. It is spread over the whole device, and a
+// second kernel draws from the summaries.
+template <typename T>
+__global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
+    SummariseSegments(const __grid_constant__ SampleParams params) {
+  AwaitPreviousKernel();
+  const int64_t row = RowIndex();
+  const int segment = blockIdx.x * kSummaryWarps + Warp();
+  if (row >= params.rows || segment >= params.Segments()) return;
+  const Settings settings = params.SettingsOf(row);
+  const SegmentSummary summary =
+      RowReader<T>(params, row).Segment(segment).Summarise(settings, segment);
+  if (Lane() == 0)
+    static_cast<SegmentSummary*>(params.summaries)[row * params.Segments() + segment] = summary;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kSampleThreads)
+    DrawFromSummaries(const __grid_constant__ SampleParams params) {
+  extern __shared__ __align__(16) char shared[];
+  AwaitPreviousKernel();
+  const int64_t index = RowIndex();
+  if (index >= params.rows) return;
+  const int segments = params.Segments();
+  const SegmentSummary* found =
+      static_cast<const SegmentSummary*>(params.summaries) + index * segments;
+  SummarisedRow<T> row(params, index, reinterpret_cast<SegmentSummary*>(shared));
+  for (int segment = threadIdx.x; segment < segments; segment += kSampleThreads)
+    row.summaries[segment] = found[segment];
+  const double fraction = params.FractionOf(index);
+
+  Outcome outcome;
+  if (row.FindLargest()) {
+    outcome = row.settings.IsGreedy()
+                  ? row.Greedy()
+                  : row.Draw(row.largest == INFINITY ? INFINITY : kNoCut, fraction);
+  }
+  if (threadIdx.x == 0) params.Write(index, outcome);
+}
+
 // Only the first block's outcome counts, and the others leave as soon as it has what it needs.
-// Without kFilters the code is much shorter, and more blocks fit on a multiprocessor.
-template <bool kFilters, typename T>
-__device__ __forceinline__ Outcome Decide(DeviceRow<T>& row, const SampleParams& params,
+template <typename T>
+__device__ __forceinline__ Outcome Decide(ClusterRow<T>& row, const SampleParams& params,
                                           double fraction) {
   const Settings& settings = row.settings;
-  const bool leads = row.cluster.rank() == 0;
+  const bool leads = row.team.rank() == 0;
   row.Summarise();
-  if (!(row.largest > -INFINITY) || !settings.IsValid()) return {};
-  if (settings.IsGreedy()) return leads ? Outcome::Greedy(row.Argmax(), row.largest) : Outcome{};
+  if (!row.FindLargest()) return {};
+  if (settings.IsGreedy()) return leads ? row.Greedy() : Outcome{};
 
-  float cut = row.largest == INFINITY ? INFINITY : kNoCut;
-  if constexpr (kFilters) {
-    if (settings.Filters()) {
-      if (cut == kNoCut) {
-        __shared__ Shortlist shortlist;
-        const float bound = settings.top_k > 0 ? row.TopKBound() : kNoCut;
-        const bool may_be_short = settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity;
-        if (may_be_short && shortlist.Gather(row, bound))
-          return leads ? shortlist.Draw(row, fraction) : Outcome{};
-        cut = FindCut(row, params, settings, row.largest, bound);
-      }
-      row.Weigh(cut);
+  float cut = INFINITY;
+  if (row.largest < INFINITY) {
+    __shared__ Shortlist shortlist;
+    const float bound = settings.top_k > 0 ? row.TopKBound() : kNoCut;
+    if (settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity &&
+        shortlist.Gather(row, bound)) {
+      return leads ? shortlist.Draw(row, fraction) : Outcome{};
     }
+    cut = FindCut(row, params, settings, row.largest, bound);
   }
+  row.Weigh(cut);
   return leads ? row.Draw(cut, fraction) : Outcome{};
 }
 
-template <typename T, bool kFilters>
+template <typename T>
 __global__ void __launch_bounds__(kSampleThreads, 2)
-    Sample(const __grid_constant__ SampleParams params, RowLayout layout) {
+    SampleInClusters(const __grid_constant__ SampleParams params, SharedLayout layout) {
   extern __shared__ __align__(16) char shared[];
   AwaitPreviousKernel();
-  const int64_t index = int64_t{blockIdx.z} * gridDim.y + blockIdx.y;
+  const int64_t index = RowIndex();
   if (index >= params.rows) return;
-  DeviceRow<T> row(params, layout, index, shared);
-  const Outcome outcome = Decide<kFilters>(row, params, params.FractionOf(index));
+  ClusterRow<T> row(params, index, layout, shared);
+  const Outcome outcome = Decide(row, params, params.FractionOf(index));
   if (blockIdx.x == 0 && threadIdx.x == 0) params.Write(index, outcome);
+}
+
+template <typename T>
+void LaunchUnfiltered(Stream stream, const SampleParams& params) {
+  const int segments = params.Segments();
+  Launch(SummariseSegments<T>,
+         {.blocks = BlocksFor(params.rows, CeilDiv(segments, kSummaryWarps)),
+          .threads = kSummaryWarps * kWarpSize,
+          .starts_early = true},
+         stream, params);
+  Launch(DrawFromSummaries<T>,
+         {.blocks = BlocksFor(params.rows, 1),
+          .threads = kSampleThreads,
+          .shared_bytes = segments * sizeof(SegmentSummary),
+          .starts_early = true},
+         stream, params);
+}
+
+template <typename T>
+void LaunchFiltered(Stream stream, const SampleParams& params) {
+  const auto kernel = SampleInClusters<T>;
+  const int segments = params.Segments();
+
+  // Enough blocks to fill the device. Top-p reads a row again, so two keep more of it on chip.
+  const int filling = std::bit_floor<unsigned>(
+      std::max<int64_t>(MultiprocessorCount() / params.rows, params.top_p.data ? 2 : 1));
+  const int with_work = std::bit_ceil<unsigned>(CeilDiv(segments, kSampleWarps));
+  const int wanted = std::min({filling, with_work, RowTeam::kMaxSize});
+
+  // The cache leaves room for two blocks on a multiprocessor.
+  const int free_bytes = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 2 -
+                         DeviceAttribute(cudaDevAttrReservedSharedMemoryPerBlock) -
+                         AttributesOf(kernel).sharedSizeBytes - SharedLayout{segments, 0}.Bytes();
+  const int fitting = std::max(free_bytes, 0) / sizeof(float[kSegmentSize]);
+
+  for (unsigned parts = wanted;; parts /= 2) {
+    const SharedLayout layout{segments, std::min<int>(CeilDiv(segments, parts), fitting)};
+    const Grid grid{.blocks = BlocksFor(params.rows, parts),
+                    .threads = kSampleThreads,
+                    .shared_bytes = layout.Bytes(),
+                    .cluster = parts,
+                    .starts_early = true};
+    if (parts == 1 || ResidentBlocks(kernel, grid) > 0)
+      return Launch(kernel, grid, stream, params, layout);
+  }
 }
 
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const SampleParams& params) {
   VisitUpToF32(params.dtype, [&]<typename T>(T) {
-    const bool filters = params.top_k.data || params.top_p.data || params.min_p.data;
-    const auto kernel = filters ? Sample<T, true> : Sample<T, false>;
-    const int segments = params.Segments();
-
-    // As many blocks to a row as the device has room for, while each warp has a segment.
-    const int room = std::bit_floor<unsigned>(std::max<int64_t>(2 * MultiprocessorCount() / params.rows, 1));
-    const int useful = std::bit_ceil<unsigned>(CeilDiv(segments, kSampleWarps));
-    int parts = std::min({room, useful, kMaxParts});
-    parts = parts;
-
-    // The cache leaves room for two blocks on a multiprocessor.
-    const int free_bytes = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 2 - 1024 -
-                           AttributesOf(kernel).sharedSizeBytes - RowLayout{}.SharedBytes(segments);
-    const int fitting =
-        filters ? std::max(free_bytes, 0) / RowLayout{1}.CacheBytes() : 0;
-
-    for (;; parts /= 2) {
-      const RowLayout layout{std::min(CeilDiv(segments, parts), fitting)};
-      const unsigned rows_y = GridY(params.rows);
-      const Grid grid{dim3(parts, rows_y, CeilDiv(params.rows, rows_y)), kSampleThreads,
-                      layout.SharedBytes(segments), static_cast<unsigned>(parts), true};
-      if (parts == 1 || ResidentBlocks(kernel, grid) > 0)
-        return Launch(kernel, grid, stream, params, layout);
-    }
+    params.summaries ? LaunchUnfiltered<T>(stream, params) : LaunchFiltered<T>(stream, params);
   });
 }
 

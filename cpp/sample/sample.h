@@ -10,6 +10,7 @@
 
 #include "common/backend.h"
 #include "common/bitmask.h"
+#include "sample/threefry.h"
 
 namespace jaxkern {
 
@@ -46,7 +47,6 @@ struct Settings {
     return temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
   }
   JAXKERN_HD bool IsGreedy() const { return temperature < FLT_MIN; }
-  JAXKERN_HD bool Filters() const { return top_k > 0 || top_p < 1 || min_p > 0; }
 
   // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
   JAXKERN_HD float Weight(float logit, float largest) const {
@@ -82,16 +82,18 @@ struct Outcome {
 };
 
 struct SampleParams {
-  const void* logits;           // [rows, vocabulary]
-  TokenMask mask;               // of the first row
-  const uint32_t* random_bits;  // absent when the token is not wanted, or the rows are greedy
-  Shared<float> temperature;    // each setting is absent when it is known to be off
+  const void* logits;             // [rows, vocabulary]
+  TokenMask mask;                 // of the first row
+  Shared<ThreefryKey> keys;       // absent when the token is not wanted, or the rows are greedy
+  const uint32_t* split_indices;  // if present, a row's key is that part of a split of `keys`
+  Shared<float> temperature;      // each setting is absent when it is known to be off
   Shared<int32_t> top_k;
   Shared<float> top_p;
   Shared<float> min_p;
   int32_t* tokens;
   float* logprobs;       // may be null
   float* distributions;  // [rows, 3]: cut, largest and log_total; may be null
+  void* summaries;       // workspace of 8 bytes a segment, given only when there is no filter
   int64_t rows;
   int32_t vocabulary;
   DType dtype;
@@ -107,7 +109,10 @@ struct SampleParams {
 
   // How far through the kept mass the row's token lies, in (0, 1).
   JAXKERN_HD double FractionOf(int64_t row) const {
-    return ((random_bits ? random_bits[row] : 0) + 0.5) * 0x1p-32;
+    if (!keys.data) return 0.5;
+    const ThreefryKey key =
+        split_indices ? keys.For(row)->FoldIn(split_indices[row]) : *keys.For(row);
+    return (key.FoldIn(0).first + 0.5) * 0x1p-32;
   }
 
   JAXKERN_HD void Write(int64_t row, const Outcome& outcome) const {

@@ -2,11 +2,9 @@
 // a thread takes each and compares it with all the others.
 #pragma once
 
-#include "sample/device_row.cuh"
+#include "sample/cluster_row.cuh"
 
 namespace jaxkern {
-
-constexpr int kMaxParts = 16;
 
 class Shortlist {
  public:
@@ -14,30 +12,29 @@ class Shortlist {
 
   // False, in every block, if there are too many. Otherwise the first block has them.
   template <typename T>
-  __device__ bool Gather(const DeviceRow<T>& row, float bound) {
-    const RowCluster& cluster = row.cluster;
+  __device__ bool Gather(const ClusterRow<T>& row, float bound) {
+    const RowTeam& team = row.team;
     if (threadIdx.x == 0) own_count_ = 0;
     __syncthreads();
-    row.ForEachOwnLogit(KeyOf(bound), [&](float logit, int token) {
+    row.ForEachOwnLogit(bound, [&](float logit, int token) {
       if (logit < bound) return;
       const int at = atomicAdd(&own_count_, 1);
       if (at < kCapacity) own_[at] = {logit, token};
     });
     __syncthreads();
-    if (threadIdx.x < cluster.size())
-      *cluster.In(threadIdx.x, counts_ + cluster.rank()) = own_count_;
-    cluster.Sync();
-    if (CountBefore(cluster.size()) > kCapacity) return false;
+    if (threadIdx.x < team.size()) *team.In(threadIdx.x, counts_ + team.rank()) = own_count_;
+    team.Sync();
+    if (CountBefore(team.size()) > kCapacity) return false;
     if (threadIdx.x < own_count_)
-      *cluster.In(0, all_ + CountBefore(cluster.rank()) + threadIdx.x) = own_[threadIdx.x];
-    cluster.Sync();
+      *team.In(0, all_ + CountBefore(team.rank()) + threadIdx.x) = own_[threadIdx.x];
+    team.Sync();
     return true;
   }
 
   template <typename T>
-  __device__ Outcome Draw(DeviceRow<T>& row, double fraction) {
+  __device__ Outcome Draw(ClusterRow<T>& row, double fraction) {
     const Settings& settings = row.settings;
-    const int count = CountBefore(row.cluster.size());
+    const int count = CountBefore(row.team.size());
     const bool holds = threadIdx.x < count;
 
     // They arrived in no fixed order. In that of the ids, the sums below repeat exactly.
@@ -69,7 +66,7 @@ class Shortlist {
     const float cut = ValueOf(row.block.Min(kept ? KeyOf(logit) : UINT32_MAX));
     const Prefix<double> prefix = row.block.Scan(double{kept ? weight : 0});
     const Entry drawn =
-        own_[row.block.Pick(kept ? weight : 0, prefix.before, fraction * prefix.total)];
+        own_[row.block.Pick(double{kept ? weight : 0}, prefix.before, fraction * prefix.total)];
     return Outcome::Drawn(settings, drawn.token, drawn.logit, cut, row.largest, prefix.total);
   }
 
@@ -89,7 +86,7 @@ class Shortlist {
   Entry all_[kCapacity];
   float weights_[kCapacity];
   int own_count_;
-  int counts_[kMaxParts];
+  int counts_[RowTeam::kMaxSize];
 };
 
 }  // namespace jaxkern

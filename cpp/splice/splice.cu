@@ -124,8 +124,8 @@ void LaunchCopy(Stream stream, const Params& params, int64_t expected_rows, uint
                       : bytes == 4 ? CopyRows<Params, 4>
                       : bytes == 2 ? CopyRows<Params, 2>
                                    : CopyRows<Params, 1>;
-  const unsigned lanes = std::bit_ceil<unsigned>(std::min<int64_t>(
-      CeilDiv(copy.row_bytes / bytes, kWordsInFlight), kCopyThreads));
+  const unsigned lanes = std::bit_ceil<unsigned>(
+      std::min<int64_t>(CeilDiv(copy.row_bytes / bytes, kWordsInFlight), kCopyThreads));
   const dim3 threads(lanes, kCopyThreads / lanes);
   const int64_t rows = std::min(copy.tokens, expected_rows);
   const dim3 blocks(GridX(CeilDiv(rows, threads.y)), GridY(copy.sequences));

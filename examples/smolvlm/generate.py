@@ -15,6 +15,18 @@ from examples.smolvlm.prompt import END, Prompt, special_id
 from examples.smolvlm.weights import Weights
 
 
+class Sampling(NamedTuple):
+    """Greedy by default. The decode loop takes these as values, so a change recompiles nothing."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+GREEDY = Sampling()
+
+
 def generate(
     config: Config,
     weights: Weights,
@@ -22,6 +34,7 @@ def generate(
     prompt: Prompt,
     grammar: jk.Grammar,
     max_tokens: int,
+    sampling: Sampling = GREEDY,
 ) -> str:
     """The model's reply: a whole text of `grammar`, within `max_tokens`, the stop token counted."""
     needed = len(prompt.tokens) + max_tokens
@@ -35,7 +48,7 @@ def generate(
     guide = jk.Guide(vocabulary, [grammar])
 
     logits, cache = prefill(config, weights, prompt, spare=max_tokens)
-    reply = decode(config, weights, guide, logits, cache, max_tokens=max_tokens)
+    reply = decode(config, weights, guide, logits, cache, sampling, max_tokens=max_tokens)
     if reply.state.status != jk.Status.FINISHED:
         raise ValueError(f"the model's vocabulary cannot spell a reply in {max_tokens} tokens")
     return tokenizer.decode(reply.tokens[: reply.length].tolist(), skip_special_tokens=True)
@@ -54,13 +67,21 @@ def decode(
     guide: jk.Guide,
     logits: jax.Array,
     cache: Cache,
+    sampling: Sampling = GREEDY,
     *,
     max_tokens: int,
 ) -> Reply:
     """The whole decode loop, as one program. `logits` and `cache` are the prefill's."""
 
     def extend(reply: Reply, logits: jax.Array) -> Reply:
-        token = jnp.argmax(guide.mask(logits, reply.state)).astype(jnp.int32)
+        token = jk.sample(
+            jax.random.fold_in(jax.random.key(sampling.seed), reply.length),
+            logits,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            bitmask=guide.bitmask(reply.state),
+        )
         tokens = reply.tokens.at[reply.length].set(token)
         return Reply(tokens, reply.length + 1, guide.advance(reply.state, token))
 

@@ -1,25 +1,37 @@
 """`sample` and `log_probs`."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import _checks
 from jaxkern._sample.arguments import Settings, check_arguments, check_key, static_values
 from jaxkern._sample.distribution import Distribution, row_log_probs
-from jaxkern._sample.kernel import kernel, masked_f32
+from jaxkern._sample.kernel import THREEFRY, kernel, masked_f32
 
 
-def _bits_of(key: jax.Array) -> jax.Array:
-    """Always by Threefry: under `vmap`, the bits of an `rbg` key depend on the keys beside it."""
+def _as_threefry(key: jax.Array) -> jax.Array:
+    """The words of a Threefry key that depends on all of `key`."""
     words = jax.random.key_data(key)
-    key = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
-    for word in words[2:]:
-        key = jax.random.fold_in(key, word)
-    return jax.random.bits(key, (), jnp.uint32)
+    key = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl=THREEFRY)
+    return jax.random.key_data(functools.reduce(jax.random.fold_in, words[2:], key))
+
+
+def _keys_for(key: jax.Array, batch: tuple[int, ...]) -> tuple[jax.Array, jax.Array | None]:
+    """Threefry keys, and the indices with which the kernel is to split them."""
+    if key.shape != batch:
+        # Then part i of a split is fold_in(key, i), and the kernel saves a launch by doing that.
+        splits_by_index = jax.random.key_impl(key) == THREEFRY and jax.threefry_partitionable.value
+        if splits_by_index and not any(map(jax.export.is_symbolic_dim, batch)):
+            indices = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
+            return jax.random.key_data(key), jnp.asarray(indices)
+        key = jax.random.split(key, batch)
+    return functools.reduce(lambda f, _: jax.vmap(f), batch, _as_threefry)(key), None
 
 
 @functools.partial(jax.jit, static_argnums=4, inline=True)
@@ -30,19 +42,16 @@ def _sample(
     settings: Settings,
     with_logprob: bool,
 ) -> Any:
-    batch, bits = logits.shape[:-1], None
-    if key is not None:
-        bits_of = functools.reduce(lambda f, _: jax.vmap(f), batch, _bits_of)
-        bits = bits_of(key if key.shape == batch else jax.random.split(key, batch))
+    keys = (None, None) if key is None else _keys_for(key, logits.shape[:-1])
     tokens, logprobs, _ = kernel(
-        logits, bitmask, bits, *settings, with_logprob=with_logprob, with_distribution=False
+        logits, bitmask, *keys, *settings, with_logprob=with_logprob, with_distribution=False
     )
     return (tokens, logprobs) if with_logprob else tokens
 
 
 @functools.partial(jax.jit, inline=True)
 def _log_probs(logits: jax.Array, bitmask: jax.Array | None, settings: Settings) -> jax.Array:
-    fixed = jax.lax.stop_gradient((logits, bitmask, None, *settings))
+    fixed = jax.lax.stop_gradient((logits, bitmask, None, None, *settings))
     tokens, _, distributions = kernel(*fixed, with_logprob=False, with_distribution=True)
     temperature = jnp.float32(1) if settings.temperature is None else settings.temperature
 

@@ -7,6 +7,9 @@ from jaxkern._bitmask import mask_row
 from jaxkern._primitive import Core, Kernel
 from jaxkern._sample.distribution import is_greedy, log_weights
 
+THREEFRY = "threefry2x32"
+_SEGMENT_SIZE = 512
+
 
 def masked_f32(logits: jax.Array, bitmask: jax.Array | None) -> jax.Array:
     return (logits if bitmask is None else mask_row(logits, bitmask)).astype(jnp.float32)
@@ -37,19 +40,28 @@ def _find_cut(
     return cut
 
 
-def _draw(weights: jax.Array, random_bits: jax.Array | None) -> jax.Array:
-    """The token that lies as far through the weights as the bits say; never one of no weight."""
-    bits = jnp.float32(0) if random_bits is None else random_bits.astype(jnp.float32)
+def _fraction(key: jax.Array | None, split_index: jax.Array | None) -> jax.Array:
+    if key is None:
+        return jnp.float32(0.5)
+    key = jax.random.wrap_key_data(key, impl=THREEFRY)
+    key = key if split_index is None else jax.random.fold_in(key, split_index)
+    bits = jax.random.key_data(jax.random.fold_in(key, 0))[0]
+    return (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def _draw(weights: jax.Array, fraction: jax.Array) -> jax.Array:
+    """The token that lies `fraction` through the weights; never one of no weight."""
     through = jnp.cumsum(weights)
     before = jnp.concatenate([jnp.zeros(1, jnp.float32), through[:-1]])
-    reached = (weights > 0) & (before <= (bits + 0.5) * 2.0**-32 * through[-1])
+    reached = (weights > 0) & (before <= fraction * through[-1])
     return jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0).max()
 
 
 def _twin(
     logits: jax.Array,
     bitmask: jax.Array | None,
-    random_bits: jax.Array | None,
+    key: jax.Array | None,
+    split_index: jax.Array | None,
     temperature: jax.Array | None,
     top_k: jax.Array | None,
     top_p: jax.Array | None,
@@ -67,7 +79,9 @@ def _twin(
 
     greedy = is_greedy(temperature)
     token = jnp.where(
-        greedy, jax.lax.argmax(logits, 0, jnp.int32), _draw(jnp.exp(terms), random_bits)
+        greedy,
+        jax.lax.argmax(logits, 0, jnp.int32),
+        _draw(jnp.exp(terms), _fraction(key, split_index)),
     )
     logprob = jnp.where(greedy, 0, terms[token] - log_total)
     distribution = jnp.stack(
@@ -84,15 +98,23 @@ def _twin(
     ]
 
 
+def _workspace(logits: Core, *others: Core | None, **_: bool) -> list[Core | None]:
+    """With no filter, the GPU keeps a summary of each segment between two launches."""
+    (size,), filters = logits.shape, others[-3:]
+    needed = size > _SEGMENT_SIZE and not any(filters)
+    return [Core((-(-size // _SEGMENT_SIZE), 2), jnp.uint32) if needed else None]
+
+
 kernel = Kernel(
     name="sample",
     twin=_twin,
-    core_ranks=(1, 1, 0, 0, 0, 0, 0),
-    shared=(3, 4, 5, 6),
+    core_ranks=(1, 1, 1, 0, 0, 0, 0, 0),
+    shared=(2, 4, 5, 6, 7),
     results=lambda *_, with_logprob, with_distribution: [
         Core((), jnp.int32),
         Core((), jnp.float32) if with_logprob else None,
         Core((3,), jnp.float32) if with_distribution else None,
     ],
+    workspace=_workspace,
     attributes=lambda **_: {},
 )

@@ -108,6 +108,27 @@ def test_other_kinds_of_key(make_key):
     assert jk.sample(keys[5], logits[5]) == tokens[5]
 
 
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_one_key_means_its_split(partitionable):
+    logits = jnp.zeros((3, 5, 1000))
+    with jax.threefry_partitionable(partitionable):
+        assert_same(draw(jk, KEY, logits), draw(jk, jax.random.split(KEY, (3, 5)), logits))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_static_and_traced_settings_give_the_same_tokens(rng, temperature):
+    logits = normal(rng, (64, 300_000), "bfloat16")
+    settings = {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    assert_same(jax.jit(jk.sample)(KEY, logits, **settings), draw(jk, KEY, logits, **settings))
+
+
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
+def test_workspace_is_far_below_the_logits(settings):
+    logits = jnp.zeros((8, 32_000), "bfloat16")
+    compiled = jit_calling("sample", partial(jk.sample, **settings), KEY, logits)
+    assert compiled.memory_analysis().temp_size_in_bytes < logits.nbytes / 50
+
+
 @both
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES)
 def test_greedy_takes_the_lowest_id(rng, module, dtype):

@@ -5,8 +5,10 @@
 namespace jaxkern {
 
 // The blocks that share a row: the grid's x axis. With one, it needs no cluster instruction.
-class RowCluster {
+class RowTeam {
  public:
+  static constexpr int kMaxSize = 8;
+
   __device__ int size() const { return kHasClusters ? gridDim.x : 1; }
   __device__ int rank() const { return blockIdx.x; }
 
