@@ -100,7 +100,9 @@ def loop_timer(
             jax.block_until_ready(compiled(carry, args))
             return time.perf_counter() - start
 
-        extra = [seconds(long) - seconds(short) for _ in range(8 if on_gpu() else 4)][1:]
+        seconds(short)
+        repeats = min(max(round(0.15 / seconds(long)), 3), 100)
+        extra = [seconds(long) - seconds(short) for _ in range(repeats)]
         return statistics.median(extra) / ((many - few) * unroll) * 1e6
 
     return measure

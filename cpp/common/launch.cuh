@@ -47,14 +47,21 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   unsigned cluster = 1;       // blocks in a cluster, along x
-  bool starts_early = false;  // the kernel begins with AwaitPreviousKernel
+  bool starts_early = false;  // the kernel calls AwaitPreviousKernel
 };
 
 // On Hopper a kernel may start while the one before it ends, which hides part of the launch. It
-// must then touch no global memory before this call.
+// must then touch nothing that earlier kernels write or read before this call.
 __device__ __forceinline__ void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start now, if it was launched to start early.
+__device__ __forceinline__ void AdmitNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -178,6 +178,7 @@ template <typename X, typename S, typename P, int kPacks, bool kRagged>
 __global__ void __launch_bounds__(kMaxThreads) NormaliseInBlocks(const RowArguments<X, S, P> args) {
   extern __shared__ __align__(16) char shared[];
   RowSum<Arithmetic<S>, 1, false> row_sum(shared, 1);
+  AdmitNextKernel();
   AwaitPreviousKernel();
   NormaliseRow<X, S, P, kPacks, kRagged>(args, blockIdx.x * blockDim.y + threadIdx.y, threadIdx.x,
                                          0, row_sum);

@@ -111,7 +111,10 @@ class ClusterRow : public SummarisedRow<T> {
         undecided = __any_sync(kFullWarp, undecided);
         if (undecided) {
           logits.ForEach(segment, [&](float logit, int token) {
-            AddIf(range.Contains(logit), bins + range.BinOf(logit), measure(logit, token));
+            // Adding zero is quicker than a branch, which keeps a lane's logits from overlapping.
+            const bool inside = range.Contains(logit);
+            const uint32_t amount = measure(logit, token);
+            atomicAdd(bins + (inside ? range.BinOf(logit) : Lane()), inside ? amount : 0);
           });
         } else {
           mass = logits.Mass(settings, most, ValueOf(range.low));
@@ -155,13 +158,6 @@ class ClusterRow : public SummarisedRow<T> {
   using CachedSegment = float4[kLanePacks][kWarpSize];
 
   __device__ static KeyRange NoKeys() { return {0, 0}; }  // key 0 is a NaN's
-
-  // One predicated instruction, where a branch would keep a lane's logits from overlapping.
-  __device__ static void AddIf(bool condition, uint32_t* bin, uint32_t amount) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.add.u32 [%1], %2; }" ::"r"(
-                     uint32_t{condition}),
-                 "r"(static_cast<uint32_t>(__cvta_generic_to_shared(bin))), "r"(amount));
-  }
 
   __device__ bool IsSettledFor(float cut) const { return settled_range_.Contains(cut); }
 

@@ -20,12 +20,14 @@ template <typename T>
 __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
     SummariseSegments(const __grid_constant__ SampleParams params) {
   AwaitPreviousKernel();
+  AdmitNextKernel();  // in this order, so that the next kernel may read the operands at once
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * kSummaryWarps + Warp();
   if (row >= params.rows || segment >= params.Segments()) return;
-  const Settings settings = params.SettingsOf(row);
-  const SegmentSummary summary =
-      RowReader<T>(params, row).Segment(segment).Summarise(settings, segment);
+  // Both loads are under way before the first is used.
+  const float temperature = params.TemperatureOf(row);
+  const LaneLogits logits = RowReader<T>(params, row).Segment(segment);
+  const SegmentSummary summary = logits.Summarise(Settings::Of(temperature, 0, 1, 0), segment);
   if (Lane() == 0)
     static_cast<SegmentSummary*>(params.summaries)[row * params.Segments() + segment] = summary;
 }
@@ -34,16 +36,17 @@ template <typename T>
 __global__ void __launch_bounds__(kSampleThreads)
     DrawFromSummaries(const __grid_constant__ SampleParams params) {
   extern __shared__ __align__(16) char shared[];
-  AwaitPreviousKernel();
   const int64_t index = RowIndex();
   if (index >= params.rows) return;
   const int segments = params.Segments();
   const SegmentSummary* found =
       static_cast<const SegmentSummary*>(params.summaries) + index * segments;
   SummarisedRow<T> row(params, index, reinterpret_cast<SegmentSummary*>(shared));
+  double fraction = params.FractionOf(index);
+  asm volatile("" : "+d"(fraction));  // keeps this work before the wait
+  AwaitPreviousKernel();
   for (int segment = threadIdx.x; segment < segments; segment += kSampleThreads)
     row.summaries[segment] = found[segment];
-  const double fraction = params.FractionOf(index);
 
   Outcome outcome;
   if (row.FindLargest()) {
@@ -111,9 +114,9 @@ void LaunchFiltered(Stream stream, const SampleParams& params) {
   const auto kernel = SampleInClusters<T>;
   const int segments = params.Segments();
 
-  // Enough blocks to fill the device. Top-p reads a row again, so two keep more of it on chip.
-  const int filling = std::bit_floor<unsigned>(
-      std::max<int64_t>(MultiprocessorCount() / params.rows, params.top_p.data ? 2 : 1));
+  // Enough blocks to fill the device, while each warp has a segment.
+  const int filling =
+      std::bit_floor<unsigned>(std::max<int64_t>(MultiprocessorCount() / params.rows, 1));
   const int with_work = std::bit_ceil<unsigned>(CeilDiv(segments, kSampleWarps));
   const int wanted = std::min({filling, with_work, RowTeam::kMaxSize});
 

@@ -43,6 +43,11 @@ struct Settings {
   float min_p;
   float scale;  // from logits to powers of two
 
+  JAXKERN_HD static Settings Of(float temperature, int32_t top_k, float top_p, float min_p) {
+    const float scale = fminf(fmaxf(1.44269504f / temperature, FLT_MIN), FLT_MAX);
+    return {temperature, top_k, top_p, min_p, scale};
+  }
+
   JAXKERN_HD bool IsValid() const {
     return temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
   }
@@ -50,11 +55,12 @@ struct Settings {
 
   // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
   JAXKERN_HD float Weight(float logit, float largest) const {
-    return logit == largest ? 1 : Exp2((logit - largest) * scale);
+    return Exp2(logit == largest ? 0 : (logit - largest) * scale);
   }
 
   JAXKERN_HD float KeptWeight(float logit, float largest, float cut) const {
-    return logit >= cut ? Weight(logit, largest) : 0;
+    const float weight = Weight(logit, largest);  // outside the choice, or that becomes a branch
+    return logit >= cut ? weight : 0;
   }
 
   JAXKERN_HD float MinPCut(float largest) const {
@@ -100,11 +106,14 @@ struct SampleParams {
 
   JAXKERN_HD int Segments() const { return CeilDiv(vocabulary, kSegmentSize); }
 
+  JAXKERN_HD float TemperatureOf(int64_t row) const {
+    return temperature.data ? *temperature.For(row) : 1;
+  }
+
   JAXKERN_HD Settings SettingsOf(int64_t row) const {
-    const float t = temperature.data ? *temperature.For(row) : 1;
     const int32_t k = top_k.data ? *top_k.For(row) : 0;
-    return {t, k > 0 && k < vocabulary ? k : 0, top_p.data ? *top_p.For(row) : 1,
-            min_p.data ? *min_p.For(row) : 0, fminf(fmaxf(1.44269504f / t, FLT_MIN), FLT_MAX)};
+    return Settings::Of(TemperatureOf(row), k > 0 && k < vocabulary ? k : 0,
+                        top_p.data ? *top_p.For(row) : 1, min_p.data ? *min_p.For(row) : 0);
   }
 
   // How far through the kept mass the row's token lies, in (0, 1).
