@@ -95,8 +95,8 @@ class ClusterRow : public SummarisedRow<T> {
   // it is weighed now, and skipped for as long as the ranges lie inside this one.
   template <typename Measure>
   __device__ FoundBin FindBin(const KeyRange& range, uint32_t target, const Measure& measure) {
-    const bool narrows =
-        IsSettledFor(ValueOf(range.low)) && IsSettledFor(ValueOf(range.low + range.span));
+    const float low = ValueOf(range.low), high = ValueOf(range.low + range.span);
+    const bool narrows = IsSettledFor(low) && IsSettledFor(high);
     settled_range_ = range;
     weighed_cut_ = NAN;
     uint32_t* bins = NextHistogram();
@@ -107,27 +107,25 @@ class ClusterRow : public SummarisedRow<T> {
       float mass = 0;
       if (KeyOf(most) >= range.low) {
         const LaneLogits logits = Recall(segment, slot);
-        logits.ForEach(segment, [&](float logit, int) { undecided |= range.Contains(logit); });
-        undecided = __any_sync(kFullWarp, undecided);
+        undecided = range.Contains(most) || logits.HasBetween(low, high);
         if (undecided) {
+          // Adding to a spare bin is quicker than a branch around each logit.
           logits.ForEach(segment, [&](float logit, int token) {
-            // Adding zero is quicker than a branch, which keeps a lane's logits from overlapping.
-            const bool inside = range.Contains(logit);
-            const uint32_t amount = measure(logit, token);
-            atomicAdd(bins + (inside ? range.BinOf(logit) : Lane()), inside ? amount : 0);
+            atomicAdd(bins + umin(range.BinOf(logit), kBins + Lane()), measure(logit, token));
           });
         } else {
-          mass = logits.Mass(settings, most, ValueOf(range.low));
+          mass = logits.Mass(settings, most, low);
         }
       }
       __syncwarp();
       if (Lane() == 0) settled_[slot] = !undecided, summaries[segment].mass = mass;
     });
     team.Sync();
+    const uint32_t bin = kBins - 1 - threadIdx.x;
     uint32_t sum = 0;
 #pragma unroll
     for (int rank = 0; rank < RowTeam::kMaxSize; ++rank) {
-      if (rank < team.size()) sum += *team.In(rank, bins + kBins - 1 - threadIdx.x);
+      if (rank < team.size() && bin <= range.LastBin()) sum += *team.In(rank, bins + bin);
     }
     return block.FindBin(sum, target);
   }
@@ -183,7 +181,7 @@ class ClusterRow : public SummarisedRow<T> {
 
   // Two take turns: other blocks may still be reading the last.
   __device__ uint32_t* NextHistogram() {
-    __shared__ uint32_t histograms[2][kBins];
+    __shared__ uint32_t histograms[2][kBins + kWarpSize];
     uint32_t* bins = histograms[histogram_turn_ ^= 1];
     bins[threadIdx.x] = 0;
     __syncthreads();

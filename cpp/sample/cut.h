@@ -35,7 +35,11 @@ struct KeyRange {
   }
 
   JAXKERN_HD bool Contains(float value) const { return KeyOf(value) - low <= span; }
-  JAXKERN_HD int BinOf(float value) const { return (KeyOf(value) - low) >> shift; }
+  JAXKERN_HD uint32_t LastBin() const { return span >> shift; }
+
+  // Past the last bin for a logit outside the range: ranges are whole bins of wider ones, or end at
+  // the row's largest logit, and the keys of the NaNs keep one below from wrapping round too far.
+  JAXKERN_HD uint32_t BinOf(float value) const { return (KeyOf(value) - low) >> shift; }
 
   JAXKERN_HD KeyRange Bin(uint32_t bin) const {
     const uint32_t start = bin << shift, whole = (1u << shift) - 1;

@@ -14,6 +14,11 @@ dim3 BlocksFor(int64_t rows, unsigned each) {
   return dim3(each, GridY(rows), CeilDiv(rows, GridY(rows)));
 }
 
+// A row's workspace: its segments' summaries, then the fraction that its key comes to.
+__device__ SegmentSummary* WorkspaceOf(const SampleParams& params, int64_t row) {
+  return static_cast<SegmentSummary*>(params.summaries) + row * (params.Segments() + 1);
+}
+
 // With no filter, one pass over the logits is enough. It is spread over the whole device, and a
 // second kernel draws from the summaries.
 template <typename T>
@@ -23,13 +28,17 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
   AdmitNextKernel();  // in this order, so that the next kernel may read the operands at once
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * kSummaryWarps + Warp();
-  if (row >= params.rows || segment >= params.Segments()) return;
+  if (row >= params.rows || segment > params.Segments()) return;
+  SegmentSummary* slot = WorkspaceOf(params, row) + segment;
+  if (segment == params.Segments()) {
+    if (Lane() == 0) *slot = BitCast<SegmentSummary>(params.FractionOf(row));
+    return;
+  }
   // Both loads are under way before the first is used.
   const float temperature = params.TemperatureOf(row);
   const LaneLogits logits = RowReader<T>(params, row).Segment(segment);
   const SegmentSummary summary = logits.Summarise(Settings::Of(temperature, 0, 1, 0), segment);
-  if (Lane() == 0)
-    static_cast<SegmentSummary*>(params.summaries)[row * params.Segments() + segment] = summary;
+  if (Lane() == 0) *slot = summary;
 }
 
 template <typename T>
@@ -39,12 +48,10 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int64_t index = RowIndex();
   if (index >= params.rows) return;
   const int segments = params.Segments();
-  const SegmentSummary* found =
-      static_cast<const SegmentSummary*>(params.summaries) + index * segments;
+  const SegmentSummary* found = WorkspaceOf(params, index);
   SummarisedRow<T> row(params, index, reinterpret_cast<SegmentSummary*>(shared));
-  double fraction = params.FractionOf(index);
-  asm volatile("" : "+d"(fraction));  // keeps this work before the wait
   AwaitPreviousKernel();
+  const double fraction = BitCast<double>(found[segments]);
   for (int segment = threadIdx.x; segment < segments; segment += kSampleThreads)
     row.summaries[segment] = found[segment];
 
@@ -97,7 +104,7 @@ template <typename T>
 void LaunchUnfiltered(Stream stream, const SampleParams& params) {
   const int segments = params.Segments();
   Launch(SummariseSegments<T>,
-         {.blocks = BlocksFor(params.rows, CeilDiv(segments, kSummaryWarps)),
+         {.blocks = BlocksFor(params.rows, CeilDiv(segments + 1, kSummaryWarps)),
           .threads = kSummaryWarps * kWarpSize,
           .starts_early = true},
          stream, params);

@@ -55,7 +55,12 @@ struct Settings {
 
   // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
   JAXKERN_HD float Weight(float logit, float largest) const {
-    return Exp2(logit == largest ? 0 : (logit - largest) * scale);
+    const float power = (logit - largest) * scale;
+#ifdef __CUDA_ARCH__
+    return Exp2(fminf(power, 0));
+#else
+    return Exp2(power < 0 ? power : 0);  // the same, in a form that vectorises
+#endif
   }
 
   JAXKERN_HD float KeptWeight(float logit, float largest, float cut) const {
@@ -99,7 +104,7 @@ struct SampleParams {
   int32_t* tokens;
   float* logprobs;       // may be null
   float* distributions;  // [rows, 3]: cut, largest and log_total; may be null
-  void* summaries;       // workspace of 8 bytes a segment, given only when there is no filter
+  void* summaries;       // workspace [rows, segments + 1] of 8 bytes, given only with no filter
   int64_t rows;
   int32_t vocabulary;
   DType dtype;

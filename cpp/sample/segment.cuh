@@ -32,6 +32,13 @@ struct LaneLogits {
     }
   }
 
+  // In any lane.
+  __device__ __forceinline__ bool HasBetween(float low, float high) const {
+    bool found = false;
+    ForEach(0, [&](float logit, int) { found |= (logit >= low) & (logit <= high); });
+    return __any_sync(kFullWarp, found);
+  }
+
   __device__ __forceinline__ float Mass(const Settings& settings, float most, float cut) const {
     float sum = 0;
     ForEach(0, [&](float logit, int) { sum += settings.KeptWeight(logit, most, cut); });
