@@ -8,7 +8,7 @@ import jax
 
 import jaxkern as jk
 from benchmarks import baselines
-from benchmarks.timing import Table, back_to_back, copy_rate, large_size, per_step, random
+from benchmarks.timing import Table, back_to_back, copy_rate, large_size, on_gpu, per_step, random
 
 NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
 WIDTHS = (128, 768, 4096, 4099, 16384, 65536, 262144)
@@ -47,11 +47,12 @@ def _chained(norm: Callable[..., Any]) -> Callable[..., Any]:
 
 def decoding() -> None:
     table = Table("Rows of 4096 bf16, a step of a loop", "op", "rows", "µs", "XLA µs", "speed-up")
+    unroll = 32 if on_gpu() else 4
     for name in ("add_rms_norm", "add_layer_norm"):
         for rows in (1, 32, 256):
             arrays, parameters = arguments(name, (rows, 4096))
             ours, xla = (
-                per_step(_chained(getattr(module, name)), tuple(arrays), *parameters)
+                per_step(_chained(getattr(module, name)), tuple(arrays), *parameters, unroll=unroll)
                 for module in (jk, baselines)
             )
             table.row(name, str(rows), ours, xla, xla / ours)

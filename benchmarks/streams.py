@@ -42,7 +42,7 @@ def main() -> None:
     compare("allclose, equal", 2 * a.nbytes, lambda f: back_to_back(f, a, same), *ops)
     compare("allclose, different", 0, lambda f: _allclose_in_a_loop(f, a, b), *ops)
 
-    tokens, rows = (8192, 1024) if on_gpu() else (1024, 128)
+    tokens, rows = (8192, 1024) if on_gpu() else (512, 128)
     hidden, embeddings = random((8, tokens, 4096)), random((8, rows, 4096), seed=1)
     mask = jnp.zeros((8, tokens), bool).at[:, 100 : 100 + rows].set(True)
     flat = embeddings.reshape(-1, 4096)

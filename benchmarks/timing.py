@@ -20,8 +20,8 @@ def on_gpu() -> bool:
 
 
 def large_size() -> int:
-    """A number of elements that no cache holds."""
-    return 2**27 if on_gpu() else 2**25
+    """Too many elements for a GPU's cache. On the CPU, more would time malloc's page faults."""
+    return 2**27 if on_gpu() else 2**23
 
 
 def random(shape: Sequence[int], dtype: Any = jnp.bfloat16, seed: int = 0) -> jax.Array:
