@@ -48,7 +48,7 @@ def build(
 
     masks = np.zeros((PLAIN_MASKS + characters.max() + 1, -(-size // 32)), np.uint32)
     _set_bits(masks, STOP_MASK, np.asarray(stop_tokens))
-    _set_bits(masks, REAL_MASK, np.union1d(np.arange(len(texts)), stop_tokens))
+    _set_bits(masks, REAL_MASK, np.arange(len(texts)))
     _set_bits(masks, PLAIN_MASKS + characters[characters > 0], np.flatnonzero(characters))
     masks[PLAIN_MASKS:] = np.bitwise_or.accumulate(masks[PLAIN_MASKS:])
 

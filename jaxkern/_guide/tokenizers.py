@@ -1,5 +1,6 @@
 """Reads the bytes of every token out of a tokenizer, without importing its library."""
 
+import codecs
 import json
 import os
 import re
@@ -19,11 +20,11 @@ class Tokens(NamedTuple):
 
 def read(tokenizer: Any) -> Tokens:
     if isinstance(tokenizer, str | os.PathLike):
-        return Tokens(_from_json(Path(tokenizer).read_bytes(), os.fspath(tokenizer)), None)
+        return Tokens(_from_config(_load_file, tokenizer, os.fspath(tokenizer)), None)
     if hasattr(tokenizer, "all_special_ids"):
         return _from_transformers(tokenizer)
     if hasattr(tokenizer, "to_str"):
-        return Tokens(_from_json(tokenizer.to_str(), "the tokenizer"), None)
+        return Tokens(_from_config(_describe, tokenizer, "the tokenizer"), None)
     if hasattr(tokenizer, "decode_single_token_bytes"):
         return _from_tiktoken(tokenizer)
     if hasattr(tokenizer, "id_to_piece"):
@@ -36,7 +37,7 @@ def read(tokenizer: Any) -> Tokens:
 
 def _from_transformers(tokenizer: Any) -> Tokens:
     if hasattr(tokenizer, "backend_tokenizer"):
-        texts = _from_json(tokenizer.backend_tokenizer.to_str(), "the tokenizer")
+        texts = _from_config(_describe, tokenizer.backend_tokenizer, "the tokenizer")
     elif hasattr(tokenizer, "sp_model"):
         # The wrapper may number the pieces differently from its model.
         by_piece = _from_sentencepiece(tokenizer.sp_model).texts
@@ -78,9 +79,28 @@ def _from_sentencepiece(model: Any) -> Tokens:
     return Tokens(texts, model.eos_id() if model.eos_id() >= 0 else None)
 
 
-def _from_json(document: str | bytes, name: str) -> list[bytes | None]:
+def _load_file(path: str | os.PathLike[str]) -> Any:
+    return json.loads(Path(path).read_bytes())
+
+
+def _describe(tokenizer: Any) -> Any:
+    """The parts of a `tokenizers` object's tokenizer.json that say what its tokens are."""
+    if type(tokenizer.model).__name__ != "BPE" or tokenizer.decoder is None:
+        return json.loads(tokenizer.to_str())
+    # Writing out and parsing the merges would double the time that a vocabulary takes.
+    return {
+        "model": {"vocab": tokenizer.get_vocab(False), "unk_token": tokenizer.model.unk_token},
+        "decoder": json.loads(tokenizer.decoder.__getstate__()),
+        "added_tokens": [
+            {"id": token, "content": added.content, "special": added.special}
+            for token, added in tokenizer.get_added_tokens_decoder().items()
+        ],
+    }
+
+
+def _from_config(config_of: Callable[[Any], Any], source: Any, name: str) -> list[bytes | None]:
     try:
-        return _texts_of(json.loads(document))
+        return _texts_of(config_of(source))
     except KeyError as error:
         problem = f"it has no field {error}"
     except (ValueError, TypeError, AttributeError) as error:
@@ -171,19 +191,18 @@ def _edit_of(step: dict[str, Any]) -> Callable[[str], str]:
     raise ValueError(f"its decoder step {json.dumps(step)} is not supported")
 
 
-def _byte_level_table() -> dict[int, int]:
+def _byte_level_alphabet() -> str:
     """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    # A piece that holds a hidden byte as itself is not in this form: make its encoding fail.
-    return {0x100 + k: byte for k, byte in enumerate(hidden)} | dict.fromkeys(hidden, 0xFFFD)
+    return "".join(chr(0x100 + hidden.index(b) if b in hidden else b) for b in range(256))
 
 
-_BYTE_LEVEL = _byte_level_table()
+_BYTE_LEVEL = codecs.charmap_build(_byte_level_alphabet())
 
 
 def _decode_byte_level(piece: str) -> bytes:
     try:
-        return piece.translate(_BYTE_LEVEL).encode("latin-1")
+        return codecs.charmap_encode(piece, "strict", _BYTE_LEVEL)[0]
     except UnicodeEncodeError:  # Added tokens are stored as plain text.
         return piece.encode()
 

@@ -63,7 +63,8 @@ def test_tiktoken():
     assert (vocab.tokens[257:], vocab.stop_tokens) == ((b"the", None, None, None), (260,))
 
 
-def test_sentencepiece():
+@pytest.fixture
+def sentencepiece_model():
     sentencepiece = pytest.importorskip("sentencepiece")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -76,7 +77,22 @@ def test_sentencepiece():
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
-    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def test_transformers_over_sentencepiece(sentencepiece_model, tmp_path):
+    backend = pytest.importorskip("transformers.tokenization_utils_sentencepiece")
+    path = tmp_path / "tokenizer.model"
+    path.write_bytes(sentencepiece_model.serialized_model_proto())
+    wrapped = backend.SentencePieceBackend(vocab_file=str(path), eos_token="</s>")
+    wrapped.add_tokens(["<think>"])
+    vocab = Vocabulary.from_tokenizer(wrapped)
+    assert vocab.tokens == (*Vocabulary.from_tokenizer(sentencepiece_model).tokens, b"<think>")
+    assert vocab.stop_tokens == (2,)
+
+
+def test_sentencepiece(sentencepiece_model):
+    processor = sentencepiece_model
     vocab = Vocabulary.from_tokenizer(processor)
     assert text_of(vocab, processor.encode(TEXT)) == " " + TEXT
     assert vocab.tokens[processor.piece_to_id("▁the")] == b" the"
