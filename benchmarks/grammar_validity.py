@@ -22,7 +22,7 @@ from timing import Table
 
 import jaxkern as jk
 
-MAX_BUDGET = 4096
+MAX_BUDGET = 16_384
 # Tokens to spare over the least budget that starts, for the rows of one schema and vocabulary.
 SPARE = np.array([0, 8, 96])
 

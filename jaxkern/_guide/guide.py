@@ -63,7 +63,7 @@ class Guide:
     Args:
         vocabulary: The model's tokens.
         grammars: One for each slot. None leaves the rows on that slot unconstrained.
-        capacity: Table bytes for each slot. The default is 1 MiB, or more if a grammar needs it.
+        capacity: Table bytes for each slot. The default is 2 MiB, or more if a grammar needs it.
     """
 
     __module__ = "jaxkern"

@@ -9,7 +9,7 @@ from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern.grammar import Grammar, GrammarError, _table
 from jaxkern.grammar._table import Table
 
-DEFAULT_CAPACITY = 1 << 20
+DEFAULT_CAPACITY = 2 << 20
 _MAX_CAPACITY = 1 << 30
 # A slot is a whole number of these, so that every slot's records are aligned.
 _ALIGNMENT_BYTES = 32

@@ -59,22 +59,29 @@ class Automaton:
             if spelled.length[self.network.start] == NEVER:
                 raise GrammarError(
                     "the vocabulary cannot spell any text of the grammar: it has no token of its "
-                    f"own for {self._missing_bytes(alphabet, spelled)!r}"
+                    f"own for {self._missing_bytes(alphabet)!r}"
                 )
             if spelled == unspelled:
                 return self.table
+            counts = list(zip(spelled.max_count, unspelled.max_count, strict=True))
+            # A tighter bound on a state would also bar a piece that only passes through it.
+            if alphabet.longer_pieces and any(0 <= own < other for own, other in counts):
+                raise GrammarError(
+                    "the vocabulary cannot be held to the grammar's length bounds: it has no "
+                    f"token of its own for {self._missing_bytes(alphabet)!r}"
+                )
             # A state that no piece can go on from stays, since a piece may pass through it.
-            counts = zip(spelled.max_count, unspelled.max_count, strict=True)
             max_count = [own if own >= 0 else other for own, other in counts]
             distances = unspelled._replace(length=spelled.length, max_count=max_count)
             return determinize(self.network, distances)
 
-    def _missing_bytes(self, alphabet: Alphabet, spelled: Distances) -> bytes:
+    def _missing_bytes(self, alphabet: Alphabet) -> bytes:
+        """One byte from each edge that no single byte of the alphabet can take."""
         missing = {
             (symbols & -symbols).bit_length() - 1
-            for state, edges in enumerate(self.network.edges)
+            for edges in self.network.edges
             for symbols, _ in edges
-            if spelled.length[state] == NEVER and not symbols & (alphabet.single_bytes | ~BYTES)
+            if not symbols & (alphabet.single_bytes | ~BYTES)
         }
         return bytes(sorted(missing)[:16])
 

@@ -8,12 +8,16 @@ import functools
 from collections.abc import Iterable
 from typing import TypeAlias, TypeVar
 
+from jaxkern.grammar._limits import spend
+
 CharSet: TypeAlias = int
 T = TypeVar("T")
 
 LAST_CODE_POINT = 0x10FFFF
 _FIRST_SURROGATE = 0xD800
 _SURROGATES = 0x800
+_BELOW_SURROGATES = (1 << _FIRST_SURROGATE) - 1
+_CODE_POINTS = (1 << (LAST_CODE_POINT + 1)) - 1
 
 EVERY: CharSet = -1
 
@@ -32,7 +36,7 @@ def _scalars_below(code_point: int) -> int:
     return max(_FIRST_SURROGATE, code_point - _SURROGATES)
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=1024)
 def single(character: str) -> CharSet:
     return span(ord(character), ord(character))
 
@@ -46,32 +50,39 @@ def of(characters: Iterable[str]) -> CharSet:
 
 def code_point_bits(chars: CharSet) -> int:
     """The same set as a non-negative int in which bit c stands for code point c."""
-    low = chars & ((1 << _FIRST_SURROGATE) - 1)
+    low = chars & _BELOW_SURROGATES
     high = (chars >> _FIRST_SURROGATE) << (_FIRST_SURROGATE + _SURROGATES)
-    return (low | high) & ((1 << (LAST_CODE_POINT + 1)) - 1)
+    return (low | high) & _CODE_POINTS
+
+
+def weight(chars: CharSet) -> int:
+    """The steps to charge for making or keeping a set, which grows with its highest character."""
+    return chars.bit_length() >> 10
 
 
 def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...]]]:
     """Splits overlapping sets into disjoint blocks, each with the labels of the sets it is in."""
-    blocks: list[tuple[int, tuple[T, ...]]] = []
+    blocks: list[int] = []
+    labels: list[list[T]] = []
     seen = 0
     for members, label in labelled:
-        overlap = members & seen
-        if overlap:
-            for index, (block, labels) in enumerate(blocks):
-                common = block & overlap
-                if common:
-                    blocks[index] = (common, (*labels, label))
+        if overlap := members & seen:
+            spend(1 + len(blocks) * (8 + weight(seen)) // 32)
+            for index, block in enumerate(blocks):
+                if common := block & overlap:
                     if common != block:
-                        blocks.append((block ^ common, labels))
+                        blocks[index] = common
+                        blocks.append(block ^ common)
+                        labels.append(labels[index].copy())
+                    labels[index].append(label)
                     overlap ^= common
                     if not overlap:
                         break
-        fresh = members & ~seen
-        if fresh:
-            blocks.append((fresh, (label,)))
+        if fresh := members & ~seen:
+            blocks.append(fresh)
+            labels.append([label])
             seen |= fresh
-    return blocks
+    return list(zip(blocks, map(tuple, labels), strict=True))
 
 
 # Most tokens hold none of these, and where a grammar takes any text without them, a length check

@@ -216,7 +216,6 @@ class _Builder:
         spend(8 + 2 * len(members) + len(calls) + 2 * len(edges))
 
         if overlap:
-            spend(len(edges) ** 2 // 8)
             edges = {block: sum(groups, ()) for block, groups in partition(edges.items())}
         known = self.entries.get
         blocks = {symbols: known(moves) or self.entry_of(moves) for symbols, moves in edges.items()}

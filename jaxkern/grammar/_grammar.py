@@ -121,7 +121,7 @@ class Grammar:
             try:
                 return cls._compile(network)
             except NothingMatches:
-                keys = "" if extra_properties else ", without the keys of extra_properties=True"
+                keys = "" if extra_properties else " (objects have only their declared keys)"
                 raise GrammarError(f"nothing satisfies the schema at #{keys}") from None
 
     @classmethod

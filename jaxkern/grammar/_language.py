@@ -71,13 +71,13 @@ def explore(
     moves: list[Moves] = []
     for key in keys:
         row: dict[int, CharSet] = {}
-        steps = 4
+        steps = 10
         for chars, following in follow(key):
             number = numbers.setdefault(following, len(keys))
             if number == len(keys):
                 keys.append(following)
             row[number] = row[number] | chars if number in row else chars
-            steps += 2 + (chars.bit_length() >> 11)
+            steps += 3 + _charset.weight(chars)
         moves.append([(chars, number) for number, chars in row.items()])
         spend(steps)
         check_states(len(keys))
@@ -115,7 +115,7 @@ def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:
         return row
 
     while True:
-        spend(3 * len(order))
+        spend(3 * len(order) + sum(len(moves[state]) for state in order))
         first_with: dict[Hashable, int] = {}
         for state in order:
             signature = (accepting[state], frozenset(live_moves(state).items()))
@@ -162,42 +162,47 @@ def _product(left: Language, right: Language, keep: Callable[[bool, bool], bool]
     return explore((0 if left else _DEAD, 0 if right else _DEAD), follow, accepts)
 
 
-def _trie(texts: Iterable[str]) -> tuple[list[dict[str, int]], list[bool]]:
+def _trie(texts: Iterable[str]) -> tuple[list[Moves], list[bool]]:
     children: list[dict[str, int]] = [{}]
     ends = [False]
+    sets: dict[str, CharSet] = {}
     for text in texts:
-        spend(len(text))
+        spend(2 * len(text))
+        check_states(max(len(children), len(text)))
         node = 0
         for character in text:
             node = children[node].setdefault(character, len(children))
             if node == len(children):
                 children.append({})
                 ends.append(False)
+                if character not in sets:
+                    sets[character] = _charset.single(character)
+                    spend(_charset.weight(sets[character]))
         ends[node] = True
-        check_states(len(children))
-    return children, ends
+    return [[(sets[c], child) for c, child in row.items()] for row in children], ends
 
 
 def one_of(texts: Iterable[str]) -> Language:
-    """Exactly these texts, none of which may hold a lone surrogate."""
-    children, ends = _trie(texts)
-    if not any(ends):
-        return NO_TEXT
-    single = _charset.single
-    return Language([[(single(c), child) for c, child in row.items()] for row in children], ends)
+    """Exactly these texts."""
+    moves, ends = _trie(texts)
+    return Language(moves, ends) if any(ends) else NO_TEXT
 
 
 def none_of(texts: Iterable[str]) -> Language:
     """`~one_of(texts)`, built directly because every open JSON object needs one."""
-    children, ends = _trie(texts)
+    moves, ends = _trie(texts)
     if not any(ends):
         return ANY_TEXT
-    elsewhere = len(children)
-    moves = [
-        [*((_charset.single(c), child) for c, child in row.items()), (~_charset.of(row), elsewhere)]
-        for row in children
-    ]
+    elsewhere = len(moves)
+    for row in moves:
+        row.append((_rest_of(row), elsewhere))
     return Language([*moves, [(EVERY, elsewhere)]], [*(not end for end in ends), True])
+
+
+def _rest_of(moves: Moves) -> CharSet:
+    rest = ~sum(chars for chars, _ in moves)
+    spend(1 + _charset.weight(rest))
+    return rest
 
 
 def of_length(shortest: int, longest: int | None) -> Language:
@@ -221,8 +226,8 @@ def through_marker(marker: str) -> Language:
     for matched, character in enumerate(marker[1:], start=1):
         advances.append({**advances[fallback], character: matched + 1})
         fallback = advances[fallback].get(character, 0)
-    moves = [
-        [*((_charset.single(c), matched) for c, matched in row.items()), (~_charset.of(row), 0)]
-        for row in advances
-    ]
+    moves: list[Moves] = []
+    for row in advances:
+        moves.append([(_charset.single(character), matched) for character, matched in row.items()])
+        moves[-1].append((_rest_of(moves[-1]), 0))
     return Language([*moves, []], [False] * len(marker) + [True])

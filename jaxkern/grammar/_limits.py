@@ -41,7 +41,7 @@ def metered() -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise LimitError("the grammar is nested too deeply to compile") from None
+        raise LimitError("the grammar's references nest past Python's recursion limit") from None
     finally:
         _steps_left.reset(token)
         if collects:

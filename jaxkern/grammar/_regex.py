@@ -1,5 +1,6 @@
 """Compiles a regular expression to a Language: Thompson's construction, then subsets."""
 
+import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ _FREE, _BEFORE_LAST, _AT_END = range(3)
 # The threads, and the letters that anchors cannot tell from the previous character.
 _State: TypeAlias = tuple[frozenset[Thread], Letters]
 _MATCH = 0
+_EMPTY_TEXT_HAS_NON_EDGE = bool(re.fullmatch(r"\B", ""))  # Python 3.14 changed this.
 
 
 def full_match(pattern: str) -> Language:
@@ -47,8 +49,8 @@ class _Machine:
     def __init__(self, tree: Tree, *, search: bool) -> None:
         self.search = search
         leaves = dict.fromkeys(_leaves(tree))
-        sets = [*{leaf.chars if isinstance(leaf, Anchor) else leaf for leaf in leaves} | {EVERY}]
-        spend(len(sets) * sum(64 + chars.bit_length() // 8 for chars in sets) >> 12)
+        sets = [leaf.chars if isinstance(leaf, Anchor) else leaf for leaf in leaves]
+        sets = sorted({*sets, EVERY}, key=lambda chars: (chars < 0, chars.bit_count(), chars))
         self.alphabet = _charset.partition((chars, index) for index, chars in enumerate(sets))
         holds = [0] * len(sets)
         for letter, (_, indices) in enumerate(self.alphabet):
@@ -76,7 +78,7 @@ class _Machine:
 
     def compile(self, tree: Tree, following: int) -> int:
         """The node that matches `tree` and goes on to `following`."""
-        spend(2)
+        spend(3)
         match tree:
             case int():
                 return self.add(self.letters_of[tree], following)
@@ -110,10 +112,9 @@ class _Machine:
                 return after == _NO_LETTER or bool(after & watched)
             case Place.WORD_EDGE:
                 return bool(before & watched) != bool(after & watched)
-        # Engines differ on the empty text, where Python's finds no `\B` before 3.14.
-        return bool(before & watched) == bool(after & watched) and bool(
-            self.search or before | after
-        )
+        if before == after == _NO_LETTER:
+            return self.search or _EMPTY_TEXT_HAS_NON_EDGE
+        return bool(before & watched) == bool(after & watched)
 
     def spread(self, state: _State, after: Letters) -> tuple[list[tuple[Letters, Thread]], bool]:
         """The moves on a next character in `after`, and whether a match ends before it."""
@@ -138,7 +139,7 @@ class _Machine:
                 if 4 * target + stage not in seen:
                     seen.add(4 * target + stage)
                     pending.append(4 * target + stage)
-        spend(2 + len(pending))
+        spend(4 + 3 * len(pending) // 2)
         return moves, matched
 
     def follow(self, state: _State) -> Iterator[tuple[Letters, _State]]:
@@ -147,9 +148,7 @@ class _Machine:
             if matched and self.search:
                 yield kind, (frozenset([_MATCH]), self.every)
                 continue
-            blocks = _charset.partition(moves)
-            spend(len(moves) * len(blocks) // 16)
-            for letters, threads in blocks:
+            for letters, threads in _charset.partition(moves):
                 yield letters, (frozenset(threads), kind)
 
     def language(self) -> Language:
@@ -162,7 +161,7 @@ class _Machine:
                 letter = rest.bit_length() - 1
                 chars |= self.alphabet[letter][0]
                 rest ^= 1 << letter
-                spend(1 + (chars.bit_length() >> 14))
+                spend(1 + _charset.weight(chars) // 16)
             chars_of[letters] = chars
         moves = [[(chars_of[letters], to) for letters, to in row] for row in by_letters.moves]
         return Language(moves, by_letters.accepting)

@@ -112,7 +112,7 @@ class _Parser:
     def sequence(self) -> Tree:
         parts: list[Tree] = []
         while self.at < len(self.pattern) and self.pattern[self.at] not in "|)":
-            spend(3)
+            spend(8)
             start = self.at
             if "x" in self.flags and self.take_match(r"[ \t\n\r\f\v]+|#.*"):
                 continue
@@ -125,6 +125,7 @@ class _Parser:
             elif (item := self.item()) is not None:
                 self.has_items = True
                 parts.append(item)
+                spend(2 * _charset.weight(item) if isinstance(item, int) else 0)
         return Sequence(tuple(parts))
 
     def repeat(self, body: Tree, quantifier: re.Match[str]) -> Repeat:
@@ -225,7 +226,7 @@ class _Parser:
                 named |= chars
             else:
                 listed |= _charset.span(low, high)
-            spend(3 + (listed.bit_length() >> 13))
+            spend(8 + _charset.weight(listed) // 8)
         chars = self.folded(listed) | named
         return ~chars if negated else chars
 

@@ -5,6 +5,7 @@ states and one decoder, not 100 decoders.
 """
 
 import functools
+import math
 from typing import TypeAlias
 
 from jaxkern.grammar import _charset
@@ -33,10 +34,10 @@ def _hex(values: str) -> Digit:
 _TAIL = _bytes_from(0x80, 64)
 _HEX = _hex("0123456789abcdef")
 _BACKSLASH, _U = _bytes_from(ord("\\"), 1), _bytes_from(ord("u"), 1)
-_UTF8_FORMS = (
-    (0x80, 0x800, (_bytes_from(0xC0, 32), _TAIL)),
-    (0x800, 0x10000, (_bytes_from(0xE0, 16), _TAIL, _TAIL)),
-    (0x10000, 0x110000, (_bytes_from(0xF0, 5), _TAIL, _TAIL, _TAIL)),
+_UTF8_FORMS = (  # The code points that each covers, and its bytes.
+    ((1 << 0x800) - (1 << 0x80), (_bytes_from(0xC0, 32), _TAIL)),
+    ((1 << 0x10000) - (1 << 0x800), (_bytes_from(0xE0, 16), _TAIL, _TAIL)),
+    ((1 << 0x110000) - (1 << 0x10000), (_bytes_from(0xF0, 5), _TAIL, _TAIL, _TAIL)),
 )
 _BASIC_ESCAPE = (_U, _HEX, _HEX, _HEX, _HEX)
 _PAIR_ESCAPE = (
@@ -53,13 +54,15 @@ def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
 
     def edges_for(values: int, digits: tuple[Digit, ...]) -> Edges:
         """Edges that start to read `digits`, for just the numbers whose bits `values` has."""
-        stride = functools.reduce(lambda product, digit: product * len(digit), digits[1:], 1)
+        stride = math.prod(map(len, digits[1:]))
+        spend(4 + _charset.weight(values) // 4)
         groups: dict[int, Symbols] = {}
-        for symbols in digits[0]:
-            if rest := values & ((1 << stride) - 1):
-                groups[rest] = groups.get(rest, 0) | symbols
-            values >>= stride
-        spend(len(digits[0]) * (1 + (stride >> 14)))
+        while values:
+            digit = (values.bit_length() - 1) // stride
+            rest = values >> digit * stride
+            values ^= rest << digit * stride
+            groups[rest] = groups.get(rest, 0) | digits[0][digit]
+            spend(1 + (stride >> 13))
         return [(symbols, state_for(rest, digits[1:])) for rest, symbols in groups.items()]
 
     def state_for(values: int, digits: tuple[Digit, ...]) -> int:
@@ -69,8 +72,8 @@ def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
         return numbers[values, digits]
 
     code_points = _charset.code_point_bits(chars)
-    for first, stop, digits in _UTF8_FORMS:
-        states[0] += edges_for(code_points & ((1 << stop) - (1 << first)), digits)
+    for covered, digits in _UTF8_FORMS:
+        states[0] += edges_for(code_points & covered, digits)
     if escapes:
         escaped = edges_for(code_points & ((1 << 0x10000) - 1), _BASIC_ESCAPE)
         escaped += edges_for(code_points >> 0x10000, _PAIR_ESCAPE)
@@ -104,6 +107,7 @@ class Speller:
                 if direct:
                     network.edges[state].append((direct, first + target))
                 if direct != chars:
+                    spend(2 + _charset.weight(chars) // 8)
                     # Needless escapes, such as `\/`, are taken only where any character is.
                     called = chars if chars == EVERY and self._escapes else chars ^ direct
                     network.add_call(state, self._decoder_for(called), first + target)

@@ -176,6 +176,13 @@ def test_the_least_budget_is_one_more_than_the_shortest_text(rng):
     assert all(grammar.matches(text) for grammar, text in zip(grammars(), texts, strict=True))
 
 
+def test_a_length_bound_that_the_vocabulary_could_strand_a_row_in_is_refused():
+    vocab = jk.Vocabulary([b'"', b"1", b"ab", b"aba", None], stop_tokens=4)
+    grammar = Grammar.from_json_schema(STRING | {"pattern": "a$", "maxLength": 4})
+    with pytest.raises(jk.GrammarError, match="cannot be held to the grammar's length bounds"):
+        Guide(vocab, [grammar])
+
+
 def test_each_byte_of_an_emoji_is_allowed_in_its_turn():
     guide = Guide(vocabulary(), [Grammar.from_regex("[😀-🙏]+")])
     state = guide.start(0)

@@ -61,6 +61,12 @@ class Number:
             else None
         )
 
+    def without_needless_point(self) -> Number:
+        unit = self.step if self.only_value is None else self.only_value
+        if unit is None or unit.denominator != 1:
+            return self
+        return dataclasses.replace(self, step=self.step or Fraction(1), integer=True)
+
     def meet(self, other: Number) -> Number | None:
         step = self.step or other.step
         if self.step and other.step:

@@ -12,7 +12,7 @@ from jaxkern.grammar._limits import GrammarError, spend
 from jaxkern.grammar._schema import keywords, shapes
 from jaxkern.grammar._schema.document import Document, Node
 from jaxkern.grammar._schema.keywords import Reader
-from jaxkern.grammar._schema.shapes import EVERY_SHAPE, Array, Object, Shape, String
+from jaxkern.grammar._schema.shapes import EVERY_SHAPE, Array, Number, Object, Shape, String
 from jaxkern.grammar._schema.terms import NOTHING, Constant, Factor, Not, Term, both, negated
 
 # The most shapes that combining may add to a union. Each is one more rule in the automaton.
@@ -63,7 +63,7 @@ class Solver:
         """True only with a proof. An empty term that gets by is trimmed from the network."""
         if not term or term is NOTHING:
             return term is NOTHING
-        spend(2)
+        spend(5)
         if (term, depth) not in self._empty:
             if self._open_proofs == _PROOF_DEPTH:
                 return False
@@ -132,10 +132,12 @@ class Solver:
 
     def _minus(self, shape: Shape, taken: Shape, pointer: str) -> Iterator[Shape]:
         """Disjoint shapes: each fails one condition of `taken` and meets those before it."""
-        spend(1)
+        spend(6)
         if type(shape) is not type(taken) or self._plainly_apart(shape, taken):
             yield shape
             return
+        if isinstance(shape, Number) and isinstance(taken, Number) and 1 in taken.off_steps:
+            shape = shape.without_needless_point()  # To draft 4, 2.0 is not an integer.
         common = shapes.meet(shape, taken)
         if common is None or self._is_void(common):
             yield shape
@@ -146,6 +148,7 @@ class Solver:
             return
         rest: Shape | None = shape
         for holds, fails in taken.conditions(pointer):
+            spend(10)
             failing = rest and shapes.meet(rest, fails)
             if rest and failing and not self._is_void(failing):
                 yield failing

@@ -36,7 +36,7 @@ class _States(Generic[Key]):
 
     def __getitem__(self, key: Key) -> int:
         if key not in self._states:
-            spend(4)
+            spend(10)
             self._states[key] = self._network.add_states(1)
             self._unvisited.append(key)
         return self._states[key]
@@ -67,7 +67,7 @@ class _Members(NamedTuple):
 def _subsets(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
     for size in range(len(items) + 1):
         for subset in itertools.combinations(items, size):
-            spend(2)
+            spend(4 + 3 * size)
             yield subset
 
 
@@ -103,6 +103,7 @@ class Writer:
         network, gap = self.network, self.gap
         if not gap.moves[0]:
             return source
+        spend(3 * len(gap.moves))
         target = network.add_state()
         states = [source, *(network.add_state() if moves else target for moves in gap.moves[1:])]
         for state, moves, accepting in zip(states, gap.moves, gap.accepting, strict=True):
