@@ -103,6 +103,10 @@ def _leaves_close(path: str, a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bo
     would_narrow = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
     with jax.enable_x64(True) if would_narrow else contextlib.nullcontext():
         a, b = _checks.array("allclose", f"a{path}", a), _checks.array("allclose", f"b{path}", b)
+        if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in (a, b)):
+            raise TypeError(
+                f"allclose: a{path} and b{path} must hold numbers, got {a.dtype} and {b.dtype}"
+            )
         try:
             jnp.broadcast_shapes(a.shape, b.shape)
         except ValueError as error:

@@ -40,6 +40,19 @@ def splits_a_core(operands: Sequence[jax.Array], core_ranks: Sequence[int]) -> b
     return any(any(_spec(a)[a.ndim - rank :]) for a, rank in zip(operands, core_ranks, strict=True))
 
 
+def leave_to_xla(
+    twin: Callable[..., list[jax.Array]],
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.core.ShapedArray],
+) -> list[jax.Array]:
+    """Runs `twin` under Auto axes: Explicit ones refuse a sort or a scan along a split axis."""
+    first = jax.typeof(operands[0])
+    specs = [(first if aval.shape == first.shape else aval).sharding.spec for aval in results]
+    mesh = next(jax.typeof(a).sharding.mesh for a in operands if any(_spec(a)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(twin, out_sharding=specs)(*operands)
+
+
 def with_batch_of(
     aval: jax.core.ShapedArray, batch_rank: int, core_shape: tuple[int, ...], dtype: DTypeLike
 ) -> jax.core.ShapedArray:

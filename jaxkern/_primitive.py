@@ -88,7 +88,10 @@ class Kernel:
         present = tuple(operand is not None for operand in operands)
         call = _Call(self, present, tuple(params.items()))
         arrays = _partition.align_types(_given(operands), call.core_ranks)
-        if twins_only.value or _partition.splits_a_core(arrays, call.core_ranks):
+        if _partition.splits_a_core(arrays, call.core_ranks):
+            types = _abstract_eval(*map(jax.typeof, arrays), call=call)
+            results = _partition.leave_to_xla(call.twin, arrays, types)
+        elif twins_only.value:
             results = call.twin(*arrays)
         else:
             results = self._primitive.bind(*arrays, call=call)

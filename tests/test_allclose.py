@@ -146,6 +146,7 @@ def test_past_two_to_the_31_elements(shape):
         ({"b": {"w": np.ones(4)}}, ValueError, r"a\['w'\] and b\['w'\] .* got \(3,\) and \(4,\)"),
         ({"b": {"v": np.ones(3)}}, ValueError, "a and b must have one structure"),
         ({"b": {"w": "text"}}, TypeError, r"b\['w'\] must be an array, got str"),
+        ({"b": {"w": jax.random.key(0)}}, TypeError, "a.* must hold numbers, got float32 and key"),
         ({"rtol": -1}, ValueError, "rtol must be at least 0, got -1"),
         ({"atol": np.ones(3)}, ValueError, r"atol must have shape \(\)"),
         ({"equal_nan": "yes"}, TypeError, "equal_nan must be a static bool"),

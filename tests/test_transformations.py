@@ -200,3 +200,22 @@ def test_a_sharded_batch_is_not_gathered(case, kind):
         compiled = jit_calling(case.kernel, op, *args)
     assert not re.search(r"all-gather|all-to-all|all-reduce|collective-permute", compiled.as_text())
     assert_agree(compiled(*args), case.twin(*case.args))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, None, "x")], ids=["batch", "features"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.grad(lambda x: jnp.sin(jk.rms_norm(x, WEIGHT)).sum()),
+        lambda x: jk.merge_embeddings(x, Y[0], MASK[..., 0]),
+        lambda x: jk.sample(jax.random.key(0), x, top_k=5),
+        lambda x: jk.allclose(x, Y),
+    ],
+    ids=["norm gradient", "flat merge", "sample", "allclose"],
+)
+def test_any_sharding_gives_the_unsharded_result(function, spec, axis_type):
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        result = jax.jit(function)(jax.device_put(X, spec))
+    assert_agree(result, function(X))

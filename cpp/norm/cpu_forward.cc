@@ -46,11 +46,10 @@ void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begi
         options.center ? options.Mean(SumOf<A>(width, [=](int64_t i) { return values[i]; })) : 0;
     const A squares =
         SumOf<A>(width, [=](int64_t i) { return (values[i] - mean) * (values[i] - mean); });
-    const NormStatistics<A> statistics{mean, options.InverseDeviation(squares)};
-    if (params.statistics) static_cast<NormStatistics<A>*>(params.statistics)[row] = statistics;
+    const A inverse = options.InverseDeviation(squares);
 
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i) values[i] = statistics.Normalise(values[i]);
+    for (int64_t i = 0; i < width; ++i) values[i] = (values[i] - mean) * inverse;
     RoundValues(options.round_to, width, values);
     const A *weight = weights.For(row), *bias = biases.For(row);
     StoreValues<A>(params.y, params.y_type, row * width, width,
@@ -91,10 +90,6 @@ void NormaliseTiles(const NormParams& params, SumLoader<A> load_sum, int64_t beg
     }
     sum_lines([&](A value, int64_t i) { return (value - means[i]) * (value - means[i]); });
     for (int64_t i = 0; i < columns; ++i) inverses[i] = options.InverseDeviation(totals[i]);
-    if (auto* saved = static_cast<NormStatistics<A>*>(params.statistics)) {
-      for (int64_t i = 0; i < columns; ++i)
-        saved[row * inner + first + i] = {means[i], inverses[i]};
-    }
 
     const A *weight = weights.For(row), *bias = biases.For(row);
     for (int64_t line = 0; line < width; ++line) {

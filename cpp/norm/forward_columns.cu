@@ -65,23 +65,16 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
       return ColumnSum(totals, shared);
     };
 
-    NormStatistics<A> statistics[N] = {};
+    A means[N] = {}, inverses[N];
     if (options.center) {
       const Pack<A, N> totals = sum_of([](A value, int) { return value; });
 #pragma unroll
-      for (int i = 0; i < N; ++i) statistics[i].mean = options.Mean(totals[i]);
+      for (int i = 0; i < N; ++i) means[i] = options.Mean(totals[i]);
     }
-    const Pack<A, N> squares = sum_of([&](A value, int i) {
-      return (value - statistics[i].mean) * (value - statistics[i].mean);
-    });
+    const Pack<A, N> squares =
+        sum_of([&](A value, int i) { return (value - means[i]) * (value - means[i]); });
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      statistics[i].inverse_deviation = options.InverseDeviation(squares[i]);
-      if (params.statistics && threadIdx.y == 0 && column < inner) {
-        static_cast<NormStatistics<A>*>(params.statistics)[row * inner + column + i] =
-            statistics[i];
-      }
-    }
+    for (int i = 0; i < N; ++i) inverses[i] = options.InverseDeviation(squares[i]);
 
     const char *weight = params.weight.For(row), *bias = params.bias.For(row);
     for_each_line.template operator()<1>([&](int64_t line, const Pack<S, N>& sums) {
@@ -91,7 +84,7 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
       if (params.sum) StorePack(static_cast<S*>(params.sum) + at, sums);
       Pack<A, N> values = Widen(sums);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = statistics[i].Normalise(values[i]);
+      for (int i = 0; i < N; ++i) values[i] = (values[i] - means[i]) * inverses[i];
       VisitRounding<A>(options.round_to, [&](const auto& round) { round(values); });
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = options.Affine(values[i], w, b);

@@ -18,7 +18,6 @@ struct RowArguments {
   const P* bias;
   void* y;
   S* sum;
-  NormStatistics<Arithmetic<S>>* statistics;
   unsigned group_rows;
   int width;
   int weight_stride;
@@ -70,8 +69,7 @@ __device__ __forceinline__ void NormaliseRow(const RowArguments<X, S, P>& args, 
   constexpr int N = kPackSize<S>;
   const TypedSummands<X, S>& in = args.in;
   const NormOptions<A>& options = args.options;
-  const int64_t row = uint64_t{blockIdx.y} * args.group_rows + group_row;
-  const int64_t start = row * args.width;
+  const int64_t start = (uint64_t{blockIdx.y} * args.group_rows + group_row) * args.width;
   const Share<N, kPacks, kRagged> share(first_pack, start,
                                         group_row < args.group_rows ? args.width : 0);
   const auto has = [&](int k) { return k < kPacks ? share.Has(k) : share.has_loose; };
@@ -137,9 +135,8 @@ __device__ __forceinline__ void NormaliseRow(const RowArguments<X, S, P>& args, 
         values);
     return row_sum({totals[0] + totals[1]})[0];
   };
-  A mean = 0;
   if (options.center) {
-    mean = options.Mean(sum_over_row([](A total, A value) { return total + value; }));
+    const A mean = options.Mean(sum_over_row([](A total, A value) { return total + value; }));
     each(
         [&]<int M>(int k, Pack<A, M>& pack) {
           const A shift = has(k) ? mean : 0;
@@ -150,8 +147,6 @@ __device__ __forceinline__ void NormaliseRow(const RowArguments<X, S, P>& args, 
   }
   const A inverse = options.InverseDeviation(
       sum_over_row([](A total, A value) { return total + value * value; }));
-  if (args.statistics && first_pack == 0 && group_row < args.group_rows)
-    args.statistics[row] = {mean, inverse};
 
   each(
       [&]<int M>(int, Pack<A, M>& pack) {
@@ -257,7 +252,6 @@ bool TryLaunch(Stream stream, const NormParams& params) {
       .bias = reinterpret_cast<const P*>(params.bias.data),
       .y = params.y,
       .sum = static_cast<S*>(params.sum),
-      .statistics = static_cast<NormStatistics<A>*>(params.statistics),
       .group_rows = static_cast<unsigned>(group_rows),
       .width = static_cast<int>(width),
       .weight_stride = static_cast<int>(params.weight.entry_size / sizeof(P)),

@@ -4,12 +4,10 @@
 namespace jaxkern {
 namespace {
 
-NormShape ShapeOf(Buffer x) { return {BatchSize(x, 2), Dim(x, -2), Dim(x, -1)}; }
-
 NormParams DescribeNorm(Buffer x, Buffer residual, Buffer weight, Buffer bias, Output y, Output sum,
-                        Output statistics, double x_scale, double residual_scale, double eps,
-                        double weight_offset, double out_scale, bool center, int64_t round_to) {
-  const NormShape shape = ShapeOf(x);
+                        double x_scale, double residual_scale, double eps, double weight_offset,
+                        double out_scale, bool center, int64_t round_to) {
+  const NormShape shape{BatchSize(x, 2), Dim(x, -2), Dim(x, -1)};
   const DType sum_type = TypeOf(Data(residual) ? residual : x);
   return {
       .summands = {Data(x), Data(residual), TypeOf(x), sum_type, x_scale, residual_scale},
@@ -21,35 +19,27 @@ NormParams DescribeNorm(Buffer x, Buffer residual, Buffer weight, Buffer bias, O
       .y = Data(*y),
       .y_type = TypeOf(*y),
       .sum = Data(*sum),
-      .statistics = Data(*statistics),
       .shape = shape,
       .options = {double(shape.width), 1.0 / shape.width, eps, weight_offset, out_scale, center,
                   static_cast<DType>(round_to)},
   };
 }
 
-// Adds the attributes that both passes take.
-template <typename Binding>
-auto WithOptions(Binding binding) {
-  return std::move(binding)
-      .template Attr<double>("x_scale")
-      .template Attr<double>("residual_scale")
-      .template Attr<double>("eps")
-      .template Attr<double>("weight_offset")
-      .template Attr<double>("out_scale")
-      .template Attr<bool>("center")
-      .template Attr<int64_t>("round_to");
-}
-
 JAXKERN_HANDLER(norm, DescribeNorm,
-                WithOptions(Bind()
-                                .Arg<Buffer>()     // x
-                                .Arg<Buffer>()     // residual
-                                .Arg<Buffer>()     // weight
-                                .Arg<Buffer>()     // bias
-                                .Ret<Buffer>()     // y
-                                .Ret<Buffer>()     // sum
-                                .Ret<Buffer>()));  // statistics
+                Bind()
+                    .Arg<Buffer>()  // x
+                    .Arg<Buffer>()  // residual
+                    .Arg<Buffer>()  // weight
+                    .Arg<Buffer>()  // bias
+                    .Ret<Buffer>()  // y
+                    .Ret<Buffer>()  // sum
+                    .Attr<double>("x_scale")
+                    .Attr<double>("residual_scale")
+                    .Attr<double>("eps")
+                    .Attr<double>("weight_offset")
+                    .Attr<double>("out_scale")
+                    .Attr<bool>("center")
+                    .Attr<int64_t>("round_to"));
 
 }  // namespace
 }  // namespace jaxkern

@@ -1,4 +1,4 @@
-// Loops over short vectors that the CPU's forward and backward kernels share.
+// The CPU norm's loops over short vectors.
 #pragma once
 
 #include <algorithm>

@@ -62,15 +62,6 @@ struct NormOptions {
   }
 };
 
-// What the backward pass keeps of each normalised vector.
-template <typename A>
-struct alignas(2 * sizeof(A)) NormStatistics {
-  A mean;  // 0 for RMS norm
-  A inverse_deviation;
-
-  JAXKERN_HD A Normalise(A value) const { return (value - mean) * inverse_deviation; }
-};
-
 struct NormParams {
   Summands summands;
   Shared<char> weight;   // [groups of rows, width]; may be absent
@@ -78,8 +69,7 @@ struct NormParams {
   DType parameter_type;  // of both: that of `x` or of the arithmetic
   void* y;
   DType y_type;
-  void* sum;         // may be null
-  void* statistics;  // [rows, inner]; may be null
+  void* sum;  // may be null
   NormShape shape;
   NormOptions<double> options;
 };

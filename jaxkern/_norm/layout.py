@@ -70,13 +70,12 @@ def _normalise(
     def flatten(parameter: jax.Array) -> jax.Array:
         return parameter.reshape(width).astype(x.dtype if like_x else wide)
 
-    y, total, _ = forward(
+    y, total = forward(
         *jax.tree.map(lay_out, (x, residual)),
         *jax.tree.map(flatten, (weight, bias)),
         options=options,
         y_dtype=y_dtype,
         with_sum=with_sum,
-        with_statistics=False,
     )
     results = y.astype(out_dtype), total
     return jax.tree.map(lambda a: jnp.moveaxis(a.reshape(shape), gathered, axes), results)
