@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from benchmarks.timing import Table, copy_rate, loop_timer, on_gpu, random
+from benchmarks.timing import Table, back_to_back, copy_rate, loop_timer, on_gpu, random
 
 VOCABULARY = 151_936
 BATCHES = (1, 32, 256) if on_gpu() else (1, 32)
@@ -40,8 +40,9 @@ def timer(
         return key, sample(own, **arguments)
 
     key = jax.random.key(0)
-    slow = sample is jk.reference.sample or not on_gpu()
-    measure = loop_timer(step, key, arguments, unroll=1 if slow else 8)
+    if not on_gpu():  # there XLA drops the barriers, and hoists work out of a loop
+        return lambda **changed: back_to_back(step, key, {**arguments, **changed})
+    measure = loop_timer(step, key, arguments, unroll=1 if sample is jk.reference.sample else 8)
     return lambda **changed: measure(key, {**arguments, **changed})
 
 
@@ -138,4 +139,5 @@ def other_rows() -> None:
 
 if __name__ == "__main__":
     against_peers()
-    other_rows()
+    if on_gpu():
+        other_rows()

@@ -36,6 +36,7 @@ class HostRow {
 
   Outcome Sample(int64_t row) {
     settings_ = params_.SettingsOf(row);
+    weighed_cut_ = NAN;
     VisitUpToF32(params_.dtype, [&]<typename T>(T) { Read<T>(row); });
     if (!Summarise() || !settings_.IsValid()) return {};
     if (settings_.IsGreedy()) {
@@ -52,7 +53,7 @@ class HostRow {
   }
 
   float Total(float cut) {
-    for (size_t segment = 0; segment < masses_.size(); ++segment) {
+    for (size_t segment = 0; cut != weighed_cut_ && segment < masses_.size(); ++segment) {
       masses_[segment] = 0;
       if (maxima_[segment] < cut) continue;
       auto weights = Weights(segment, cut);
@@ -62,6 +63,7 @@ class HostRow {
       }
       masses_[segment] = weights[0];
     }
+    weighed_cut_ = cut;
     return std::accumulate(masses_.begin(), masses_.end(), 0.0);
   }
 
@@ -148,6 +150,7 @@ class HostRow {
   std::vector<float> masses_;
   Settings settings_{};
   float largest_ = 0;
+  float weighed_cut_ = NAN;
 };
 
 }  // namespace
