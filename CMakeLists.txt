@@ -36,8 +36,12 @@ target_compile_options(_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-
 
 if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
   # The compiler from the build requirements comes first; without build isolation, the system's.
-  find_program(CMAKE_CUDA_COMPILER nvcc PATH_SUFFIXES nvidia/cu13/bin PATHS /usr/local/cuda/bin
-               REQUIRED)
+  # pip installs it apart from the other requirements, so all of Python's path is searched.
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+    OUTPUT_VARIABLE PYTHON_PATH COMMAND_ERROR_IS_FATAL ANY)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${PYTHON_PATH} PATH_SUFFIXES nvidia/cu13/bin
+               PATHS /usr/local/cuda/bin REQUIRED)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN_DIR)
   string(APPEND CMAKE_CUDA_FLAGS " -L\"${CUDA_BIN_DIR}/../lib\"")  # the wheel has no lib64
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
