@@ -74,6 +74,7 @@ __device__ void SettleWords(const BitmaskParams& params, int64_t row, const RowG
 
 __global__ void __launch_bounds__(kPlanThreads, 2) PlanMasks(BitmaskParams params) {
   Frame scratch[kMaxDepth];
+  AdmitNextKernel();
   const int64_t row = blockIdx.x;
   const RowGuide guide(params.in, row, scratch);
   if (blockIdx.y == 0) {
@@ -92,6 +93,7 @@ __global__ void __launch_bounds__(kWalkThreads, kWalkBlocksPerSm) WalkRuns(Bitma
 
   const int64_t first_row = int64_t{blockIdx.x} * kWalkThreads;
   const bool has_row = first_row + threadIdx.x < params.in.row_count;
+  AwaitPreviousKernel();
   uint32_t total;
   Scan(scan).ExclusiveSum(has_row ? params.run_counts[first_row + threadIdx.x] : 0,
                           runs_before[threadIdx.x], total);
@@ -148,7 +150,7 @@ void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
   Launch(PlanMasks, {plan, kPlanThreads}, stream, params);
   const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
   const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
-  Launch(WalkRuns, {walk, kWalkThreads}, stream, params);
+  Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .starts_early = true}, stream, params);
 }
 
 void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
