@@ -74,13 +74,13 @@ def check_arguments(
 
 def check_key(key: ArrayLike, batch: tuple[int, ...]) -> jax.Array:
     """A typed key, scalar or one for each row."""
-    key = _checks.array("sample", "key", key)
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    keys = _checks.array("sample", "key", key)
+    if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         try:
-            key = jax.random.wrap_key_data(key)
+            keys = jax.random.wrap_key_data(keys)
         except TypeError as error:
             raise TypeError(
-                f"sample: key must come from jax.random.key or PRNGKey, got {jax.typeof(key)}"
+                f"sample: key must come from jax.random.key or PRNGKey, got {jax.typeof(keys)}"
             ) from error
-    _checks.shape("sample", "key", key, (), batch)
-    return key
+    _checks.shape("sample", "key", keys, (), batch)
+    return keys
