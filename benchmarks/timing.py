@@ -36,7 +36,7 @@ def _pool(seed: int) -> jax.Array:
 
 def slope(timer: Timer, seconds: float = 0.02, repeats: int = 5) -> float:
     """Microseconds a call, as the slope between a short and a long run, so fixed costs cancel."""
-    timer(2)
+    timer(2 if on_gpu() else 20)  # on the CPU, until malloc reuses the results' pages
     calls = max(1, min(2000, round(seconds / 4 / (timer(2) / 2))))
     slopes = [(timer(4 * calls) - timer(calls)) / (3 * calls) for _ in range(repeats)]
     return statistics.median(slopes) * 1e6

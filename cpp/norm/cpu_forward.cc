@@ -38,22 +38,36 @@ void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begi
   const int64_t width = params.shape.width;
   WideParameter<A> weights(params.weight, params.parameter_type, width, 1);
   WideParameter<A> biases(params.bias, params.parameter_type, width, 0);
-  std::vector<A> scratch(width);
-  A* values = scratch.data();
-  for (int64_t row = begin; row < end; ++row) {
-    load_sum(params, row * width, width, values);
-    const A mean =
-        options.center ? options.Mean(SumOf<A>(width, [=](int64_t i) { return values[i]; })) : 0;
-    const A squares =
-        SumOf<A>(width, [=](int64_t i) { return (values[i] - mean) * (values[i] - mean); });
-    const A inverse = options.InverseDeviation(squares);
+  // Narrow rows go through each stage together, so that their latencies overlap.
+  const int64_t batch = std::clamp<int64_t>(2048 / width, 1, end - begin);
+  std::vector<A> scratch(batch * width), means(batch), inverses(batch);
+  for (int64_t first = begin; first < end; first += batch) {
+    const int64_t rows = std::min(batch, end - first);
+    load_sum(params, first * width, rows * width, scratch.data());
+    for (int64_t k = 0; options.center && k < rows; ++k) {
+      const A* values = &scratch[k * width];
+      means[k] = options.Mean(SumOf<A>(width, [=](int64_t i) { return values[i]; }));
+    }
+    for (int64_t k = 0; k < rows; ++k) {
+      const A *values = &scratch[k * width], mean = means[k];
+      inverses[k] =
+          SumOf<A>(width, [=](int64_t i) { return (values[i] - mean) * (values[i] - mean); });
+    }
+    for (int64_t k = 0; k < rows; ++k) inverses[k] = options.InverseDeviation(inverses[k]);
 
+    for (int64_t k = 0; k < rows; ++k) {
+      A *values = &scratch[k * width], mean = means[k], inverse = inverses[k];
+      if (SizeOf(options.round_to) < static_cast<int>(sizeof(A))) {
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i) values[i] = (values[i] - mean) * inverse;
-    RoundValues(options.round_to, width, values);
-    const A *weight = weights.For(row), *bias = biases.For(row);
-    StoreValues<A>(params.y, params.y_type, row * width, width,
-                   [=](int64_t i) { return options.Affine(values[i], weight[i], bias[i]); });
+        for (int64_t i = 0; i < width; ++i) values[i] = (values[i] - mean) * inverse;
+        RoundValues(options.round_to, width, values);
+        mean = 0, inverse = 1;
+      }
+      const A *weight = weights.For(first + k), *bias = biases.For(first + k);
+      StoreValues<A>(params.y, params.y_type, (first + k) * width, width, [=](int64_t i) {
+        return options.Affine((values[i] - mean) * inverse, weight[i], bias[i]);
+      });
+    }
   }
 }
 

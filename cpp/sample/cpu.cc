@@ -118,7 +118,9 @@ class HostRow {
       const float* logits = Segment(segment);
       uint32_t key = 0;
       for (int i = 0; i < kSegmentSize; ++i) {
-        key = std::max(key, logits[i] == logits[i] ? KeyOf(logits[i]) : UINT32_MAX);
+        const float logit = logits[i];
+        const uint32_t own = KeyOf(logit) | -uint32_t{logit != logit};
+        key = own > key ? own : key;
       }
       if (key == UINT32_MAX) return false;
       maxima_[segment] = ValueOf(key);
@@ -138,9 +140,10 @@ class HostRow {
   std::array<float, kSegmentSize> Weights(int segment, float cut) const {
     std::array<float, kSegmentSize> weights;
     const float* logits = Segment(segment);
-#pragma omp simd
+    const Settings settings = settings_;  // copies, which the stores cannot alias
+    const float largest = largest_;
     for (int i = 0; i < kSegmentSize; ++i)
-      weights[i] = settings_.KeptWeight(logits[i], largest_, cut);
+      weights[i] = settings.KeptWeight(logits[i], largest, cut);
     return weights;
   }
 

@@ -25,7 +25,8 @@ JAXKERN_HD float Exp2(float power) {
   return power;
 #else
   // The library's function would keep loops from vectorising. This is within 2e-7 of it.
-  const float bounded = power > -127 ? power : -127;
+  const uint32_t bits = BitCast<uint32_t>(power), lowest = BitCast<uint32_t>(-127.f);
+  const float bounded = BitCast<float>(bits < lowest ? bits : lowest);
   const int32_t whole = static_cast<int32_t>(bounded - 0.5f);
   const float y = (bounded - whole) * 0.69314718f;
   const float series =
@@ -59,7 +60,8 @@ struct Settings {
 #ifdef __CUDA_ARCH__
     return Exp2(fminf(power, 0));
 #else
-    return Exp2(power < 0 ? power : 0);  // the same, in a form that vectorises
+    // The same with no choice, which GCC would turn into a branch.
+    return Exp2(BitCast<float>(BitCast<uint32_t>(power) & -uint32_t{power < 0}));
 #endif
   }
 
