@@ -142,8 +142,9 @@ class HostRow {
     const float* logits = Segment(segment);
     const Settings settings = settings_;  // copies, which the stores cannot alias
     const float largest = largest_;
-    for (int i = 0; i < kSegmentSize; ++i)
-      weights[i] = settings.KeptWeight(logits[i], largest, cut);
+    // In one loop, the choice would become a branch around the exponential.
+    for (int i = 0; i < kSegmentSize; ++i) weights[i] = settings.Weight(logits[i], largest);
+    for (int i = 0; i < kSegmentSize; ++i) weights[i] = logits[i] >= cut ? weights[i] : 0;
     return weights;
   }
 
