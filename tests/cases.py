@@ -1,10 +1,11 @@
-"""A small call of every op, for the tests of transformations and meshes."""
+"""A small call of every op, for the tests that run them all alike."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxkern as jk
 from helpers import normal, pack_bits
@@ -74,6 +75,7 @@ CASES = {
         (np.float32(1),),
     ),
 }
+every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def loss_of(function, args):
@@ -85,3 +87,16 @@ def loss_of(function, args):
         return sum(jnp.sin(result).sum() for result in jax.tree.leaves(results))
 
     return loss, floats
+
+
+def make_guide():
+    vocab = jk.Vocabulary([*(bytes([b]) for b in range(255)), None], stop_tokens=[255])
+    return jk.Guide(vocab, [jk.Grammar.from_regex("[a-z]{3}[0-9]+"), None])
+
+
+def decode(guide, keys, slots, logits):
+    def step(state, key):
+        tokens = jk.sample(key, logits, top_p=0.9, bitmask=guide.bitmask(state))
+        return guide.advance(state, tokens), tokens
+
+    return jax.lax.scan(step, guide.start(slots, max_tokens=len(keys)), keys)[1]

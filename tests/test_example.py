@@ -87,9 +87,7 @@ def error_of(*argv, config=TINY):
 
 def uncached_logits(weights, prompt, tokens):
     """From one full pass: the logits after the prompt, and after each of `tokens`."""
-    padded = jnp.array(
-        tokens + [0] * (SPARE - len(tokens)), jnp.int32
-    )  # one shape, one compilation
+    padded = jnp.array(tokens + [0] * (SPARE - len(tokens)), jnp.int32)  # to compile only once
     whole = prompt._replace(
         tokens=jnp.append(prompt.tokens, padded), is_image=jnp.pad(prompt.is_image, (0, SPARE))
     )
@@ -148,7 +146,7 @@ def test_sampling_follows_the_seed(weights, tokenizer, prompt):
 def test_a_schema_gives_valid_json(picture_file, capsys):
     schema = Path(__file__).parents[1] / "examples" / "smolvlm" / "photo.schema.json"
     options = ["--schema", schema, "--random-weights", "--temperature", 1, "--max-tokens", 90]
-    cli.main(TINY, list(map(str, [picture_file, "What?", *options])))
+    run_example(picture_file, "What?", *options)
     answer = json.loads(capsys.readouterr().out)
     assert list(answer) == ["subject", "main_color", "indoors"]
     assert isinstance(answer["indoors"], bool)

@@ -3,11 +3,9 @@ import pytest
 from jax import P
 
 import jaxkern as jk
-from cases import CASES, WEIGHT, X
+from cases import WEIGHT, X, every_op
 from helpers import assert_agree, kernels_in, run
 from mesh.programs import collectives_in, compile_on, make_mesh
-
-every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def round_trip(kernels, function, *args, **options):

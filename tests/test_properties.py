@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxkern as jk
+from cases import make_guide
 from helpers import FLOAT_DTYPES, LOGIT_DTYPES, f64, normal, pack_bits, run
 from jaxkern._primitive import twin_of
-from mesh.programs import make_guide
 
 quick = settings(max_examples=8)
 batches = st.lists(st.sampled_from([3, 1, 2, 5, 3, 2, 7, 0]), max_size=3).map(tuple)

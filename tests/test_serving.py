@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from cases import make_guide
 from helpers import assert_same, jit_calling, normal
-from mesh.programs import make_guide
 
 THREADS = 8
 DECODE_KERNELS = "norm guide_bitmask sample guide_advance"

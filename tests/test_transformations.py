@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from cases import CASES, loss_of
+from cases import CASES, every_op, loss_of
 from helpers import assert_agree, jit_calling, kernels_in, needs_gpu, run
 
-every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 differentiable_ops = pytest.mark.parametrize(
     "name", [name for name in CASES if name not in ("allclose", "compare")]
 )

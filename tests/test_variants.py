@@ -13,7 +13,7 @@ import pytest
 import jaxkern as jk
 from helpers import LOGIT_DTYPES, assert_same, needs_gpu, normal, pack_bits, run
 from norm.oracle import assert_norm
-from norm.test_backward import check_gradients
+from norm.support import check_gradients
 from test_bitmask import masked
 from test_splice import check_merge, check_splice
 

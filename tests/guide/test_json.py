@@ -11,6 +11,7 @@ import pytest
 import jaxkern as jk
 from guide.oracle import Oracle
 from guide.support import (
+    BYTES,
     STOP,
     advance,
     allowed,
@@ -68,10 +69,9 @@ def sentencepiece_like():
     """Byte fallback first, then pieces of whole characters that repeat some of those bytes."""
     pieces = [token for token in vocabulary(150).tokens[STOP + 4 :] if b"\xef" not in token]
     pieces = [piece for piece in pieces if piece.decode(errors="ignore").encode() == piece]
-    singles = [bytes([byte]) for byte in range(256)]
     spaced = [b" " + piece for piece in pieces[:60]]
     return jk.Vocabulary(
-        [None, None, None, *singles, *singles[32:127], *pieces, *spaced], stop_tokens=2
+        [None, None, None, *BYTES, *BYTES[32:127], *pieces, *spaced], stop_tokens=2
     )
 
 

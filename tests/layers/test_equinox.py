@@ -10,8 +10,7 @@ import pytest
 
 import jaxkern.equinox
 from helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
-
-both_layers = pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+from layers.support import assert_trains_alike, both_layers
 
 
 def randomised(model, seed=0):
@@ -106,22 +105,15 @@ def test_swapping_replaces_every_norm_in_a_copy():
 def test_a_swapped_model_trains_to_the_originals_loss(rng):
     x, target = normal(rng, (2, 32, 16))
 
+    def loss_of(model):
+        return jnp.mean((jax.vmap(model)(x) - target) ** 2)
+
     def step(model):
-        loss, gradients = jax.value_and_grad(lambda m: jnp.mean((jax.vmap(m)(x) - target) ** 2))(
-            model
-        )
+        loss, gradients = jax.value_and_grad(loss_of)(model)
         return jax.tree.map(lambda p, g: p - 0.2 * g, model, gradients), loss
 
-    def train(model, kernels):
-        compiled, losses = jit_calling(kernels, step, model), []
-        for _ in range(30):
-            model, loss = compiled(model)
-            losses.append(loss)
-        return losses
-
-    losses = train(jaxkern.equinox.swap_norms(make_model(0)), "norm norm_backward")
-    np.testing.assert_allclose(losses, train(make_model(0), ""), rtol=1e-4)
-    assert losses[-1] < 0.7 * losses[0]
+    swapped = jaxkern.equinox.swap_norms(make_model(0))
+    assert_trains_alike(lambda model: (step, model), swapped, make_model(0))
 
 
 @pytest.mark.parametrize("swapped", ["saver", "loader"])

@@ -12,8 +12,8 @@ from flax import nnx, serialization
 
 import jaxkern.nnx
 from helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
+from layers.support import assert_trains_alike, both_layers
 
-both_layers = pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
 RANDOM = nnx.initializers.normal(1.0)
 
 
@@ -168,7 +168,7 @@ def test_swapping_replaces_every_norm_in_a_copy():
 def test_a_swapped_model_trains_to_the_originals_loss(rng):
     x, target = normal(rng, (2, 32, 16))
 
-    def train(model, kernels):
+    def training(model):
         optimizer = nnx.Optimizer(model, optax.sgd(0.05), wrt=nnx.Param)
         graph, state = nnx.split((model, optimizer))
 
@@ -178,15 +178,9 @@ def test_a_swapped_model_trains_to_the_originals_loss(rng):
             optimizer.update(model, gradients)
             return nnx.state((model, optimizer)), loss
 
-        compiled, losses = jit_calling(kernels, step, state), []
-        for _ in range(30):
-            state, loss = compiled(state)
-            losses.append(loss)
-        return losses
+        return step, state
 
-    losses = train(jaxkern.nnx.swap_norms(Model(0)), "norm norm_backward")
-    np.testing.assert_allclose(losses, train(Model(0), ""), rtol=1e-4)
-    assert losses[-1] < 0.7 * losses[0]
+    assert_trains_alike(training, jaxkern.nnx.swap_norms(Model(0)), Model(0))
 
 
 @pytest.mark.parametrize("swapped", ["saver", "loader"])

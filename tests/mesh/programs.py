@@ -7,8 +7,6 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AxisType, NamedSharding
 
-import jaxkern as jk
-
 _COLLECTIVE = (
     r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
 )
@@ -55,16 +53,3 @@ def compile_on(mesh, function, args, specs):
     with jax.set_mesh(mesh):
         compiled = jax.jit(function).lower(*args).compile()
     return compiled, compiled(*args)
-
-
-def make_guide():
-    vocab = jk.Vocabulary([*(bytes([b]) for b in range(255)), None], stop_tokens=[255])
-    return jk.Guide(vocab, [jk.Grammar.from_regex("[a-z]{3}[0-9]+"), None])
-
-
-def decode(guide, keys, slots, logits):
-    def step(state, key):
-        tokens = jk.sample(key, logits, top_p=0.9, bitmask=guide.bitmask(state))
-        return guide.advance(state, tokens), tokens
-
-    return jax.lax.scan(step, guide.start(slots, max_tokens=len(keys)), keys)[1]

@@ -9,17 +9,9 @@ import pytest
 from jax import P
 
 import jaxkern as jk
-from cases import CASES, MASK, WEIGHT, X, Y, loss_of
+from cases import CASES, MASK, WEIGHT, X, Y, decode, loss_of, make_guide
 from helpers import assert_agree, assert_rounded, assert_same, f64, kernels_in, normal
-from mesh.programs import (
-    bytes_received,
-    collectives_in,
-    compile_on,
-    decode,
-    first_operand_size,
-    make_guide,
-    make_mesh,
-)
+from mesh.programs import bytes_received, collectives_in, compile_on, first_operand_size, make_mesh
 
 OPS = {name: case for name, case in CASES.items() if name not in ("allclose", "compare")}
 every_op = pytest.mark.parametrize("case", OPS.values(), ids=OPS)

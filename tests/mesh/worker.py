@@ -12,7 +12,7 @@ import numpy as np
 from jax import P
 
 import jaxkern as jk
-from mesh.programs import collectives_in, decode, make_guide
+from mesh.programs import collectives_in
 
 
 def training_step(parameters, x):
@@ -33,7 +33,9 @@ def main():
             cluster_detection_method="deactivate",
             coordinator_bind_address=sys.argv[1],
         )
-    from helpers import jit_calling, normal  # starts JAX's back end, which jaxkern must not
+    # These start JAX's back end, which jaxkern must not.
+    from cases import decode, make_guide
+    from helpers import jit_calling, normal
 
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))

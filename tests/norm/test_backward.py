@@ -1,12 +1,12 @@
+"""The values that the backward kernels give."""
+
 import itertools
-import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 import jaxkern as jk
 from helpers import (
@@ -17,58 +17,13 @@ from helpers import (
     f64,
     huge,
     jit_calling,
-    kernels_in,
     normal,
     run,
 )
 from norm.oracle import assert_norm, gradients, normalised
+from norm.support import BOTH_KERNELS, EVERY_GRADIENT, check_gradients, fused, loss_of, other_axes
 
-BOTH_KERNELS = "norm norm_backward"
 ON_CPU = jax.default_backend() == "cpu"
-both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
-
-
-def fused(center, module=jk):
-    return module.add_layer_norm if center else module.add_rms_norm
-
-
-def assert_as_good(actual, twin, exact, size):
-    """No more than twice the twin's error, which luck can put below the arithmetic's rounding."""
-    assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
-    rounding = jnp.finfo("float64" if actual.dtype == "float64" else "float32").eps * size
-    twin_error = np.abs(f64(twin) - exact).max()
-    assert twin_error <= 32 * max(jnp.finfo(twin.dtype).eps * np.abs(exact).max(), 2e-7 * size)
-    assert np.abs(f64(actual) - exact).max() <= 2 * max(twin_error, 2 * rounding)
-
-
-def check_gradients(
-    rng, shape, dtypes, center, *, x_scale=1.0, residual_scale=1.0, return_sum=True, **keywords
-):
-    """`dtypes` are those of x, the residual, the weight and the bias. None leaves one out."""
-    dtypes = [dtypes] * 4 if isinstance(dtypes, str) else dtypes
-    core = [shape[a] for a in sorted(np.atleast_1d(keywords.get("axis", -1)) % len(shape))]
-    shapes = (shape, shape, core, core)
-    args = [d and normal(rng, s, d, mean=0.5) for s, d in zip(shapes, dtypes, strict=True)]
-    scales = {"x_scale": x_scale, "residual_scale": residual_scale}
-    norms = [
-        partial(fused(center, module), return_sum=return_sum, **scales, **keywords)
-        for module in (jk, jk.reference)
-    ]
-    types = jax.eval_shape(norms[0], *args)
-    cotangents = jax.tree.map(lambda t: normal(rng, t.shape, t.dtype), types)
-
-    def both(args, cotangents):
-        total = jk.residual_add(*args[:2], **scales)
-        return total, *(jax.vjp(norm, *args)[1](cotangents) for norm in norms)
-
-    total, ours, twins = run(BOTH_KERNELS, both, args, cotangents)
-    keywords.pop("out_dtype", None)
-    dy, dsum = cotangents if return_sum else (cotangents, None)
-    (change, size), *of_parameters = gradients(total, args[2], dy, dsum, center, **keywords)
-    expected = [*((scale * change, abs(scale) * size) for scale in scales.values()), *of_parameters]
-    for actual, twin, (exact, size) in zip(ours, twins, expected, strict=True):
-        if twin is not None:
-            assert_as_good(actual, twin, exact, size)
 
 
 # Each way to hold a row on the GPU, with one row, a few, and more than its blocks take at once.
@@ -111,23 +66,7 @@ def test_rows_of_other_dtypes(rng, x64, shape, dtypes, center):
 
 
 @pytest.mark.parametrize("dtype, center", [("float16", False), ("float32", True)])
-@pytest.mark.parametrize(
-    "shape, axis",
-    [
-        ((3, 256, 8, 16), 1),
-        ((2, 70, 7, 7), 1),
-        ((5000, 24), 0),
-        ((2, 2051, 13), 1),
-        ((3, 5, 2), -2),
-        ((2, 3, 1032), 1),
-        ((1201, 16, 8), 1),
-        ((3, 32, 4099), 1),
-        ((4, 5, 6, 8), (2, 1)),
-        ((4, 5, 6, 3), (2, 0)),
-        ((4, 5, 6), (0, 1, 2)),
-    ],
-    ids=str,
-)
+@other_axes
 def test_axes(rng, shape, axis, dtype, center):
     check_gradients(rng, shape, dtype, center, axis=axis)
 
@@ -175,167 +114,6 @@ def test_the_weight_multiplied_the_rounded_value(rng, shape, axis, dtype):
     np.testing.assert_allclose(dweight, (f64(y) * dy).sum(axis + 1), atol=1e-5)
 
 
-def operands(rng, shape=(3, 5, 24), dtype="float32"):
-    return [normal(rng, s, dtype) for s in (shape, shape, shape[-1], shape[-1])]
-
-
-def loss_of(module, **keywords):
-    def loss(*args):
-        y, total = module.add_layer_norm(*args, **keywords)
-        return jnp.sin(y).sum() + jnp.cos(total).sum()
-
-    return loss
-
-
-def assert_as_the_twin(transform, *args, **keywords):
-    expected = jax.jit(transform(loss_of(jk.reference, **keywords)))(*args)
-    assert_agree(run(BOTH_KERNELS, transform(loss_of(jk, **keywords)), *args), expected)
-
-
-EVERY_GRADIENT = partial(jax.grad, argnums=(0, 1, 2, 3))
-
-
-def backward_results(function, *args):
-    """The types of what the program's one backward call writes, its workspace aside."""
-    text = jax.jit(function).lower(*args).as_text()
-    (results,) = re.findall(r"@jaxkern_norm_backward\(.* -> \((.*)\)", text)
-    return [t for t in re.findall(r"tensor<(\w+)>", results)[:-1] if t != "0xf32"]
-
-
-@pytest.mark.parametrize(
-    "argnums, count",
-    [((0,), 1), ((1,), 1), ((2,), 2), ((3,), 2), ((0, 1), 2), ((1, 3), 2), ((0, 1, 2, 3), 4)],
-)
-def test_only_the_wanted_gradients_are_written(rng, argnums, count):
-    args, gradient = operands(rng), partial(jax.grad, argnums=argnums)
-    assert_as_the_twin(gradient, *args, residual_scale=2)
-    assert len(backward_results(gradient(loss_of(jk, residual_scale=2)), *args)) == count
-
-
-def test_equal_gradients_are_written_once_and_none_needs_a_cast(rng):
-    written = backward_results(EVERY_GRADIENT(loss_of(jk)), *operands(rng, dtype="bfloat16"))
-    assert written == ["3x5x24x1xbf16", "24xbf16", "24xbf16"]
-
-
-def test_a_gradient_of_the_sum_alone_needs_no_kernel(rng):
-    gradient = EVERY_GRADIENT(lambda *args: jk.add_rms_norm(*args, x_scale=3)[1].sum())
-    args = operands(rng)
-    compiled = jax.jit(gradient).lower(*args).compile()
-    assert "norm_backward" not in kernels_in(compiled)
-    for actual, like, value in zip(compiled(*args), args, (3, 1, 0, 0), strict=True):
-        assert_same(actual, np.full_like(like, value))
-
-
-@pytest.mark.parametrize("with_residual", [False, True])
-def test_what_is_saved(rng, with_residual):
-    x, residual, weight, bias = operands(rng, (6, 40), "bfloat16")
-    norm = partial(jk.add_layer_norm, return_sum=False)
-    _, pull_back = jax.vjp(norm, x, residual if with_residual else None, weight, bias)
-    saved = sorted((a.size, a.dtype.name) for a in jax.tree.leaves(pull_back))
-    assert saved == [(6 * 2, "float32"), (40, "bfloat16"), (6 * 40, "bfloat16")]
-
-
-def test_an_input_that_is_the_sum_is_not_copied(rng):
-    text = jax.jit(lambda x: jax.vjp(jk.rms_norm, x)).lower(normal(rng, (6, 40))).as_text()
-    assert re.search(r"@jaxkern_norm\(.* -> \(\S+, tensor<0xf32>, tensor<6x1x2xf32>\)", text)
-
-
-@both_norms
-@pytest.mark.parametrize("axis", [-1, 0])
-def test_second_order(rng, x64, center, axis):
-    keywords = {"x_scale": 0.7, "weight_offset": 1, "out_scale": 1.5, "axis": axis}
-    norm = jax.jit(partial(fused(center), **keywords))
-    check_grads(norm, operands(rng, (6, 6), "float64"), order=2)
-
-
-def scanned(loss):
-    def total(x, residual, weight, bias):
-        def step(carry, rows):
-            return carry + loss(*rows, weight * (1 + carry / 100), bias), None
-
-        return jax.lax.scan(step, 0.0, (x, residual))[0]
-
-    return total
-
-
-def squared_gradient(loss):
-    return lambda *args: sum(jnp.square(g).mean() for g in EVERY_GRADIENT(loss)(*args))
-
-
-def transposed_linearization(loss):
-    return lambda *args: jax.linear_transpose(jax.linearize(loss, *args)[1], *args)(np.float32(1))
-
-
-TRANSFORMS = {
-    "checkpoint": lambda loss: EVERY_GRADIENT(jax.checkpoint(loss)),
-    "scan": lambda loss: EVERY_GRADIENT(scanned(loss)),
-    "checkpoint_in_scan": lambda loss: EVERY_GRADIENT(scanned(jax.checkpoint(loss))),
-    "hessian": lambda loss: lambda *a: (jax.hessian(loss, (0, 2, 3))(*a), jax.grad(loss)(*a)),
-    "gradient_penalty": lambda loss: EVERY_GRADIENT(squared_gradient(loss)),
-    "gradient_penalty_of_scan": lambda loss: EVERY_GRADIENT(squared_gradient(scanned(loss))),
-    "linearize": transposed_linearization,
-    "grad_of_jvp": lambda loss: EVERY_GRADIENT(lambda *args: jax.jvp(loss, args, args)[1]),
-    "per_example": lambda loss: jax.vmap(EVERY_GRADIENT(loss), (0, 0, None, None)),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transformations(rng, transform):
-    assert_as_the_twin(transform, *operands(rng, (3, 2, 8)))
-
-
-@pytest.mark.parametrize("grad_inside", [True, False], ids=["vmap of grad", "grad of vmap"])
-@pytest.mark.parametrize("argnums", [(0,), (0, 1, 2, 3)], ids=["x", "all"])
-@pytest.mark.parametrize(
-    "levels",
-    [[(2, 3)], [(0, 1, 2)], [(3,)], [(2,), (0, 1)], [(0, 3), (2,)]],
-    ids=str,
-)
-def test_vmap_over_parameters(rng, levels, argnums, grad_inside):
-    """Each level of `vmap`, from the inside out, maps these arguments."""
-    args = operands(rng, (37, 24))
-    for size, mapped in enumerate(levels, 2):
-        args = [normal(rng, (size, *a.shape)) if i in mapped else a for i, a in enumerate(args)]
-
-    def nest(function):
-        for mapped in levels:
-            function = jax.vmap(function, [0 if i in mapped else None for i in range(4)])
-        return function
-
-    def transform(loss):
-        if grad_inside:
-            return nest(jax.grad(loss, argnums))
-        return jax.grad(lambda *args: nest(loss)(*args).sum(), argnums)
-
-    assert_as_the_twin(transform, *args)
-
-
-@pytest.mark.parametrize(
-    "shape, axis",
-    [((1301, 3, 128), -1), ((5, 7, 4099), -1), ((3, 2, 40000), -1), ((5, 3, 9, 40), 1)],
-)
-def test_per_example_gradients_with_their_own_weights(rng, shape, axis):
-    x, dy = normal(rng, (2, *shape))
-    weights = normal(rng, (shape[0], shape[1:][axis]))
-
-    def pull_back(x, weight, dy):
-        return jax.vjp(partial(jk.layer_norm, axis=axis), x, weight)[1](dy)
-
-    dx, dweights = map(np.asarray, run(BOTH_KERNELS, jax.vmap(pull_back), x, weights, dy))
-    for i in range(shape[0]):
-        (change, _), (dweight, _), _ = gradients(x[i], weights[i], dy[i], None, True, axis=axis)
-        np.testing.assert_allclose(dx[i], change, atol=2e-5)
-        np.testing.assert_allclose(dweights[i], dweight, atol=5e-5)
-
-
-def test_eager(rng):
-    args = operands(rng)
-    expected = EVERY_GRADIENT(loss_of(jk.reference))(*args)
-    assert_agree(EVERY_GRADIENT(loss_of(jk))(*args), expected)
-    with jax.disable_jit():
-        assert_agree(EVERY_GRADIENT(loss_of(jk))(*args), expected)
-
-
 @pytest.mark.parametrize("shape, axis", [((0, 8), -1), ((2, 0, 8), -1), ((2, 8, 0), 1)])
 def test_empty(shape, axis):
     x, weight = jnp.ones(shape, "bfloat16"), jnp.ones(8, "bfloat16")
@@ -343,15 +121,6 @@ def test_empty(shape, axis):
     assert dx.shape == shape
     for gradient in of_parameters:
         assert_same(gradient, 0 * weight)
-
-
-def test_the_twin_is_the_backward_pass_on_other_platforms(rng, monkeypatch):
-    args, keywords = operands(rng), {"x_scale": 2, "weight_offset": 1, "out_scale": 3}
-    monkeypatch.setattr("jaxkern._native.serves", lambda platform: False)
-    compiled = jax.jit(EVERY_GRADIENT(loss_of(jk, **keywords))).lower(*args).compile()
-    jax.clear_caches()
-    assert not kernels_in(compiled)
-    assert_agree(compiled(*args), EVERY_GRADIENT(loss_of(jk.reference, **keywords))(*args))
 
 
 @pytest.mark.parametrize(

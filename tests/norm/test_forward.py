@@ -1,3 +1,5 @@
+"""The values that the forward kernels give, and the norms' argument checks."""
+
 import itertools
 from functools import partial
 
@@ -9,16 +11,11 @@ import pytest
 import jaxkern as jk
 from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, huge, normal, run
 from norm.oracle import assert_norm, normalised
-
-both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+from norm.support import both_norms, fused, other_axes
 
 
 def plain(center, module=jk):
     return module.layer_norm if center else module.rms_norm
-
-
-def fused(center, module=jk):
-    return module.add_layer_norm if center else module.add_rms_norm
 
 
 def check_fused(rng, shape, dtype, center, axis=-1):
@@ -52,22 +49,7 @@ def test_rows_of_other_dtypes(rng, x64, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype, center", [("float16", False), ("float32", True)])
-@pytest.mark.parametrize(
-    "shape, axis",
-    [
-        ((3, 256, 8, 16), 1),
-        ((2, 70, 7, 7), 1),
-        ((5000, 24), 0),
-        ((3, 5, 2), -2),
-        ((2, 3, 1032), 1),
-        ((4, 5, 6), (1, 2)),
-        ((4, 5, 6, 8), (2, 1)),
-        ((4, 5, 6, 3), (2, 0)),
-        ((4, 5, 6), (0, 1, 2)),
-        ((17,), 0),
-    ],
-    ids=str,
-)
+@other_axes
 def test_axes(rng, shape, axis, dtype, center):
     check_fused(rng, shape, dtype, center, axis)
 
