@@ -68,6 +68,7 @@ struct TypedBackward {
   S* dresidual;
   A* workspace;
   Shared<char> weight;
+  int64_t size;  // in elements
   int64_t group_rows;
   int64_t workspace_parts;
   A x_scale;
@@ -85,6 +86,7 @@ struct TypedBackward {
         dresidual(static_cast<S*>(params.dresidual)),
         workspace(static_cast<A*>(params.gradients.workspace)),
         weight(params.weight),
+        size(params.shape.rows * params.shape.width * params.shape.inner),
         group_rows(params.shape.rows / params.gradients.groups),
         workspace_parts(params.gradients.parts),
         x_scale(params.x_scale),

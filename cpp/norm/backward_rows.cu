@@ -154,12 +154,16 @@ class RowWorker {
   __device__ __forceinline__ void Fetch(int stage, int k, int64_t at) const {
     const int slot = stage * schedule_.packs + k;
     at += k * Span();
-    const auto fetch = [&](int count) {
-      sums_.Fetch(slot, in_.sum + at, count);
-      dys_.Fetch(slot, in_.dy + at, count);
-      if (in_.dsum) dsums_.Fetch(slot, in_.dsum + at, count);
+    const auto with_each = [&](const auto& copy) {
+      copy(sums_, in_.sum + at);
+      copy(dys_, in_.dy + at);
+      if (in_.dsum) copy(dsums_, in_.dsum + at);
     };
-    Left(k) >= N ? fetch(N) : fetch(Left(k));  // a constant count takes fewer instructions
+    if (at <= in_.size - N) {
+      with_each([&](const auto& slots, const auto* from) { slots.Fetch(slot, from); });
+    } else {
+      with_each([&](const auto& slots, auto* from) { slots.CopyFirst(in_.size - at, slot, from); });
+    }
   }
 
   __device__ __forceinline__ Values Normalised(int slot, const Statistics<A>& statistics) const {

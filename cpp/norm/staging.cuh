@@ -46,28 +46,31 @@ class Slots {
     for (int i = 0; i < kWords; ++i) *At(slot, i) = words[i];
   }
 
-  // Starts to copy `count` elements, and zeros after them, from an aligned global address.
-  __device__ void Fetch(int slot, const T* from, int count = N) const {
+  // Starts to copy a pack from an aligned global address.
+  __device__ void Fetch(int slot, const T* from) const {
     static_assert(kWords == 1);
 #if __CUDA_ARCH__ >= 800
     if constexpr (sizeof(Word) >= 4) {
-      const unsigned to = __cvta_generic_to_shared(At(slot, 0)), bytes = count * sizeof(T);
+      const unsigned to = __cvta_generic_to_shared(At(slot, 0));
       const size_t source = __cvta_generic_to_global(from);
       if constexpr (sizeof(Word) == 16) {  // only this size can go round the L1 cache
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(source),
-                     "r"(bytes)
-                     : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
       } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(source),
-                     "n"(sizeof(Word)), "r"(bytes)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(source),
+                     "n"(sizeof(Word))
                      : "memory");
       }
       return;
     }
 #endif
-    if (count == N) return Put(slot, LoadPack<N>(from));
+    Put(slot, LoadPack<N>(from));
+  }
+
+  // Copies the start of a pack, at once. `cp.async` can too, but compute-sanitizer then reports
+  // the bytes that it leaves.
+  __device__ void CopyFirst(int count, int slot, const T* from) const {
 #pragma unroll 1
-    for (int i = 0; i < N; ++i) reinterpret_cast<T*>(At(slot, 0))[i] = i < count ? from[i] : T{};
+    for (int i = 0; i < count; ++i) reinterpret_cast<T*>(At(slot, 0))[i] = from[i];
   }
 
  private:
