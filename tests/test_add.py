@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, huge, normal, run
+from helpers import FLOAT_DTYPES, assert_rounded, assert_same, at_the_end, f64, huge, normal, run
 
 
 @pytest.mark.parametrize("x_dtype, residual_dtype", list(itertools.product(FLOAT_DTYPES, repeat=2)))
@@ -84,9 +84,8 @@ def test_a_traced_scale_is_refused():
 
 @huge
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_past_two_to_the_31_elements(dtype):
-    def tail():
-        x = jnp.ones(2**31 + 13, "bfloat16")
-        return jk.residual_add(x, x.astype(dtype), x_scale=2)[-20:]
-
-    assert_same(run("residual_add", tail), jnp.full(20, 3, dtype))
+def test_past_two_to_the_31_elements(rng, dtype):
+    """The length is odd, so both loops run there: that over packs, and that over elements."""
+    x, residual = normal(rng, (7, 13), "bfloat16"), normal(rng, (7, 13), dtype)
+    found = run("residual_add", partial(at_the_end, jk.residual_add), x, residual)
+    assert_same(found, x + residual)

@@ -166,7 +166,7 @@ def test_gradients_follow_the_rows(rng, kernel, op):
 
 
 @huge
-@pytest.mark.parametrize("width", [4096, 4099])
+@pytest.mark.parametrize("width", [4096, 4100, 4098, 4099], ids=["16", "8", "4", "2 bytes a copy"])
 def test_past_two_to_the_31_elements_in_one_sequence(rng, width):
     tokens, embeddings = 2**19 + 8, normal(rng, (4, width), "bfloat16")
 
@@ -175,6 +175,13 @@ def test_past_two_to_the_31_elements_in_one_sequence(rng, width):
         return jk.merge_embeddings(hidden, embeddings, jnp.arange(tokens) >= tokens - 4)[-8:]
 
     assert_same(run("splice merge_embeddings", last_rows, embeddings), np.tile(embeddings, (2, 1)))
+
+
+@huge
+def test_past_two_to_the_31_elements_copied_by_bytes(rng):
+    hidden, embeddings = (normal(rng, (2, rows, 4099), "int8", scale=20) for rows in (3, 2))
+    found = run("splice", partial(at_the_end, partial(jk.splice, start=1)), hidden, embeddings)
+    assert_same(found, spliced(hidden, embeddings, 1))
 
 
 @huge
