@@ -23,20 +23,31 @@ def count_shards(array: jax.Array, axis: int, devices: int) -> tuple[jax.Array, 
     # Two sums, because only the CPU folds an all-reduce of a scalar. Two terms on each shard,
     # because a sum of one ignores its initial value. Flipped, because Shardy gives each user of a
     # plain constant its own copy.
-    probe = _opaque_p.bind(jnp.flip(_opaque_p.bind(jnp.zeros((2, 2, devices), jnp.int32)), 1))
+    probe = opaque(jnp.flip(opaque(jnp.zeros((2, 2, devices), jnp.int32), array), 1))
     row = jax.lax.pad(probe[0, 0], np.int32(0), [(0, array.shape[axis] - devices, 0)])
     never_chosen = jax.lax.broadcast_in_dim(row.astype(array.dtype), array.shape, (axis,))
-    tied = jax.lax.select(_opaque_p.bind(jnp.bool_(True)), array, never_chosen)
-    return tied, jax.lax.reduce(probe, np.int32(1), jax.lax.add, (1, 2))[0]
+    return tie(array, never_chosen), jax.lax.reduce(probe, np.int32(1), jax.lax.add, (1, 2))[0]
 
 
-def _lower_opaque(ctx: mlir.LoweringRuleContext, value: Any) -> list[Any]:
+def tie(array: jax.Array, never_chosen: jax.Array) -> jax.Array:
+    """`array`, through an operation by which shardings pass between the two."""
+    return jax.lax.select(opaque(jnp.bool_(True), array), array, never_chosen)
+
+
+def opaque(array: jax.Array, *traced: jax.Array) -> jax.Array:
+    """An identity that hides a value and its sharding until XLA has partitioned the program.
+
+    A constant needs any `traced` value beside it, or `ensure_compile_time_eval` would evaluate it.
+    """
+    return _opaque_p.bind(array, *traced)
+
+
+def _lower_opaque(ctx: mlir.LoweringRuleContext, value: Any, *_: Any) -> list[Any]:
     if not jax.config.values.get("jax_use_shardy_partitioner", True):
         return [value]
     return [sdy.propagation_barrier(value, sdy.PropagationDirection.BACKWARD)]
 
 
-# An identity that XLA cannot see through until it has partitioned the program.
 _opaque_p = Primitive("jaxkern_opaque")
-_opaque_p.def_abstract_eval(lambda aval: aval)
+_opaque_p.def_abstract_eval(lambda aval, *_: aval)
 mlir.register_lowering(_opaque_p, _lower_opaque)

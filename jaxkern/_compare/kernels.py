@@ -1,7 +1,4 @@
-"""The two kernels. Their operands are `b, a, b, a, ..., rtol, atol`, with a rank for each pair.
-
-XLA settles a conflict of shardings in favour of a call's first operand, and in the twin of `b`.
-"""
+"""The two kernels. Their operands are `b, a, b, a, ..., rtol, atol`, with a rank for each pair."""
 
 import functools
 import math

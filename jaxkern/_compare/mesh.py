@@ -19,9 +19,16 @@ from jaxkern import _partition
 from jaxkern._compare import handlers, twin
 from jaxkern._custom_call import CustomCall
 from jaxkern._primitive import Core
+from jaxkern._shard_count import opaque, tie
 
 _Lowering = Callable[..., list[jax.Array]]
 _MOST_SLOTS_PER_DEVICE = 1 << 14
+
+
+def _sharded_like(model: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, with the sharding of `model`, which is no shorter and is never computed."""
+    never_chosen = jax.lax.slice(model, (0,) * array.ndim, array.shape).astype(array.dtype)
+    return tie(opaque(array), never_chosen)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,12 +116,18 @@ class Shards:
 
     def _call(self, target: str, cores: Sequence[Core], *operands: jax.Array) -> list[jax.Array]:
         """Results of shape `[batch..., slots..., core...]`."""
+        a, b, rtol, atol = operands
         leading = (*self._batch, *self._slots)
         rank = self.rank + 1  # JAX 0.11 gathers a buffer that has no axis but those to be split
+        # All take the twin's sharding: were theirs to conflict, XLA would gather the slots.
+        close = twin.isclose(a, b, rtol, atol, self.equal_nan)
 
         def spread(x: jax.Array) -> jax.Array:
             """An axis that broadcasts is split too, so it gets an entry for each slot."""
-            return jnp.broadcast_to(x[..., None], (*map(max, x.shape, leading), 1)) if x.ndim else x
+            if x.ndim == 0:
+                return x
+            shape = tuple(map(max, x.shape, leading))
+            return _sharded_like(close, jnp.broadcast_to(x, shape))[..., None]
 
         call = CustomCall(
             target=target,
@@ -123,5 +136,5 @@ class Shards:
             attributes=tuple(handlers.attributes([rank], self.equal_nan, slot_rank=rank).items()),
             partitioned_rank=len(leading),
         )
-        a, b, rtol, atol = map(spread, operands)
-        return [jnp.squeeze(x, len(leading)) for x in call(b, a, rtol, atol) if x is not None]
+        results = call(*map(spread, (b, a, rtol, atol)))
+        return [jnp.squeeze(x, len(leading)) for x in results if x is not None]

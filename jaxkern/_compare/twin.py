@@ -49,7 +49,7 @@ def _same(a: jax.Array, b: jax.Array, equal_nan: bool) -> jax.Array:
     return (a == b) | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else a == b
 
 
-def _isclose(
+def isclose(
     a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array, equal_nan: bool
 ) -> jax.Array:
     if is_exact(a.dtype, b.dtype):
@@ -72,13 +72,13 @@ def _distance(a: jax.Array, b: jax.Array, real: Any) -> jax.Array:
 def allclose(
     a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array, rank: int, equal_nan: bool
 ) -> jax.Array:
-    return jnp.all(_isclose(a, b, rtol, atol, equal_nan), tuple(range(-rank, 0)))
+    return jnp.all(isclose(a, b, rtol, atol, equal_nan), tuple(range(-rank, 0)))
 
 
 def summarise(
     a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array, rank: int, equal_nan: bool
 ) -> Summary:
-    close = _isclose(a, b, rtol, atol, equal_nan)
+    close = isclose(a, b, rtol, atol, equal_nan)
     if is_exact(a.dtype, b.dtype):
         error = _distance(a, b, rtol.dtype)
         size = jnp.where(close, 1, jnp.abs(b.astype(rtol.dtype)))

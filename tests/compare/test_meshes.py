@@ -1,5 +1,7 @@
 """Comparisons of arrays that are sharded along any axes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,14 +80,33 @@ def test_a_tree_of_mixed_shardings(rng, mesh):
             assert_finds(one, expected(x, y))
 
 
-@pytest.mark.parametrize("b_spec", [P(None, "x"), P("y", None), P("y", "x"), P("x")], ids=str)
-@pytest.mark.parametrize("op", ["compare", "allclose"])
-def test_a_pair_that_is_sharded_differently_costs_no_more_than_the_twin(rng, mesh, op, b_spec):
-    a, b = coarse(rng, (160, 240)), coarse(rng, (160, 240)[-len(b_spec) :])
-    args = jax.device_put(a, P("x")), jax.device_put(b, b_spec)
-    ours, twin = (jax.jit(getattr(m, op)).lower(*args).compile() for m in (jk, jk.reference))
-    assert bytes_received(ours) <= bytes_received(twin) + 16 * 32  # the 16 slots may move too
-    jax.tree.map(np.testing.assert_allclose, ours(*args), twin(*args))
+@pytest.mark.parametrize(
+    "spec, b_spec",
+    [
+        (P("x", None), P("y", None)),
+        (P("x", None), P(None, "x")),
+        (P("x", None), P("y", "x")),
+        (P("x", "y"), P("y", "x")),
+        (P("y", None), P(("x", "y"), None)),
+        (P(None, ("x", "y")), P(None, ("y", "x"))),
+        (P("x"), P("y")),
+        (P("x", None), P("x")),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_pair_that_is_sharded_differently_costs_no_more_than_the_twin(rng, kind, spec, b_spec):
+    a, b = (coarse(rng, (16, 24)[-len(s) :]) for s in (spec, b_spec))
+    with jax.set_mesh(make_mesh(kind, (4, 2))):
+        args = jax.device_put((a, b), (spec, b_spec))
+        compare, allclose = (
+            jit_calling(op, partial(getattr(jk, op), rtol=RTOL, atol=ATOL), *args)
+            for op in ("compare", "allclose")
+        )
+        for ours, twin in [(compare, jk.reference.compare), (allclose, jk.reference.allclose)]:
+            assert bytes_received(ours) <= bytes_received(jax.jit(twin).lower(*args).compile())
+        assert_finds(compare(*args), expected(a, b))
+        assert not allclose(*args)
 
 
 def test_vmap_over_a_sharded_batch_of_sharded_arrays(rng, mesh):
@@ -129,8 +150,9 @@ def test_shard_map_compares_each_shard(rng, mesh):
         assert_finds(jk.Comparison(*fields), expected(a[0][[row]], b[0][[row]]))
 
 
-def test_assert_close_against_numpy(mesh):
-    wanted = np.arange(96.0).reshape(8, 12)
+@pytest.mark.parametrize("rows", [8, 6])
+def test_assert_close_against_numpy(mesh, rows):
+    wanted = np.arange(rows * 12.0).reshape(rows, 12)
     actual = wanted.astype("float32")
     jk.assert_close(jax.device_put(actual, P("x", "y")), wanted)
     actual[5, 7] = -1
