@@ -6,6 +6,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              ${SKBUILD_SABI_COMPONENT})
+# Build requirements are found as Python finds them. In an isolated build that hides the jaxlib and
+# the nvcc of the environment being installed into, which may be newer than the pinned ones.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+  OUTPUT_VARIABLE PYTHON_PATH COMMAND_ERROR_IS_FATAL ANY)
+list(APPEND CMAKE_PREFIX_PATH ${PYTHON_PATH})
 find_package(nanobind CONFIG REQUIRED)
 find_path(JAXLIB_DIR include/xla/ffi/api/ffi.h PATH_SUFFIXES jaxlib REQUIRED NO_CACHE)
 execute_process(
@@ -41,11 +47,7 @@ target_compile_options(_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-
 
 if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
   # The compiler from the build requirements comes first; without build isolation, the system's.
-  # pip installs it apart from the other requirements, so all of Python's path is searched.
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
-    OUTPUT_VARIABLE PYTHON_PATH COMMAND_ERROR_IS_FATAL ANY)
-  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${PYTHON_PATH} PATH_SUFFIXES nvidia/cu13/bin
+  find_program(CMAKE_CUDA_COMPILER nvcc PATH_SUFFIXES nvidia/cu13/bin
                PATHS /usr/local/cuda/bin REQUIRED)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN_DIR)
   string(APPEND CMAKE_CUDA_FLAGS " -L\"${CUDA_BIN_DIR}/../lib\"")  # the wheel has no lib64
