@@ -98,7 +98,8 @@ def main() -> int:
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
     rows, calls = (1024, 1) if on_cpu else (16384, 8)
-    print(f"jaxkern on {device.device_kind}, JAX {jax.__version__}; bf16[{rows}, 4096]\n")
+    versions = f"jaxkern {jk.__version__}, JAX {jax.__version__}"
+    print(f"{versions}, on {device.device_kind}; bf16[{rows}, 4096]\n")
     print(f"{'op':<22}{'back end':<12}{'error':>8}{'time, us':>11}{'twin, us':>11}{'speed-up':>10}")
     wrong = []
     for name, op, args in _cases(rows):

@@ -1,7 +1,9 @@
 """Loading the native modules, and `python -m jaxkern`."""
 
 import json
+import tomllib
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -67,6 +69,11 @@ def test_a_build_that_cannot_run_says_how_to_mend_it():
         _native._check_build(SimpleNamespace(jaxlib_version="99.0.0"))
     with pytest.raises(ImportError, match="lacks jaxkern_newer: run `pip install"):
         _native.require("jaxkern_newer")
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    assert jk.__version__ == project["project"]["version"]
 
 
 def test_the_self_check_runs_every_op_on_a_kernel(capsys):
