@@ -14,14 +14,18 @@ LOGIT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 FLOAT_DTYPES = (*LOGIT_DTYPES, jnp.float64)
 
 
+def _names(dtypes: Sequence[DTypeLike]) -> str:
+    return ", ".join(jnp.dtype(option).name for option in dtypes)
+
+
 def array(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike] = ()) -> jax.Array:
     """`value` as an array, of one of `dtypes` if any are given."""
     try:
         result = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}") from error
-    if dtypes:
-        dtype(op, name, result.dtype, dtypes)
+    if dtypes and result.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} must have dtype {_names(dtypes)}, got {result.dtype}")
     return result
 
 
@@ -43,7 +47,7 @@ def real_array(op: str, name: str, value: Any) -> jax.Array:
 
 
 def dtype(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike]) -> np.dtype[Any]:
-    wanted = ", ".join(jnp.dtype(option).name for option in dtypes)
+    wanted = _names(dtypes)
     try:
         result = jnp.dtype(value)
     except TypeError as error:

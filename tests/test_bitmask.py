@@ -70,3 +70,8 @@ def test_masked_logits_get_no_gradient(rng):
 def test_bad_arguments(logits, bitmask, error, message):
     with pytest.raises(error, match=f"apply_token_bitmask: {message}"):
         jk.apply_token_bitmask(logits, bitmask)
+
+
+def test_a_key_is_not_logits():
+    with pytest.raises(TypeError, match=r"logits must have dtype .* got key<"):
+        jk.apply_token_bitmask(jax.random.key(0), np.ones(1, "i"))

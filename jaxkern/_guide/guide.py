@@ -186,6 +186,14 @@ class Guide:
         fresh = _first_rows(self._tables, slots, _budgets("Guide.reset", max_tokens, rows))
         return _select("Guide.reset", where, fresh, words)
 
+    def __repr__(self) -> str:
+        match getattr(self._tables, "shape", ()):  # a pytree's leaves need not be arrays
+            case (*_, slots, _):
+                layout = f"slots={slots}, capacity={self.capacity}, "
+            case _:
+                layout = ""
+        return f"<Guide: {layout}vocabulary={self._vocabulary}>"
+
     def _call(self, kernel: Kernel, words: jax.Array, *more: jax.Array) -> list[jax.Array]:
         max_pushes = self._vocabulary._max_pushes
         return kernel(words, self._tables, *self._index, *more, max_pushes=max_pushes)

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 import jax
+import numpy as np
 
 from jaxkern.grammar._limits import MAX_DEPTH
 
@@ -24,7 +25,7 @@ class Status(enum.IntEnum):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GuideState:
     """An immutable pytree whose leaves lead with the row axes. `Guide.start` makes one."""
 
@@ -39,3 +40,22 @@ class GuideState:
     def done(self) -> jax.Array:
         """`bool[...]`: whether each row is no longer running."""
         return self.status != int(Status.RUNNING)
+
+    def __repr__(self) -> str:
+        words = self._words  # a pytree's leaf need not be an array that can be read here
+        is_readable = isinstance(words, np.ndarray) or (
+            isinstance(words, jax.Array)
+            and not isinstance(words, jax.core.Tracer)
+            and not words.is_deleted()
+            and words.is_fully_addressable
+        )
+        if not is_readable or words.shape[-1:] != (ROW_WORDS,):
+            return f"<GuideState: {words!r}>"
+        names = {status.value: status.name for status in Status}
+        rows = np.array2string(
+            np.asarray(words)[..., STATUS],
+            separator=", ",
+            threshold=16,
+            formatter={"int": lambda status: names.get(int(status), str(status))},
+        )
+        return f"<GuideState: status={rows}>"

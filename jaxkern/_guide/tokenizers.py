@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_MAX_TOKENS = 1 << 24
+MAX_TOKENS = 1 << 24
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORDPIECE_CLEANUP = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
@@ -80,7 +80,14 @@ def _from_sentencepiece(model: Any) -> Tokens:
 
 
 def _load_file(path: str | os.PathLike[str]) -> Any:
-    return json.loads(Path(path).read_bytes())
+    try:
+        return json.loads(Path(path).read_bytes())
+    except OSError as error:
+        error.add_note(
+            "Vocabulary.from_tokenizer reads a string as the path of a tokenizer.json. For a "
+            "model's name or folder, pass transformers.AutoTokenizer.from_pretrained(name)"
+        )
+        raise
 
 
 def _describe(tokenizer: Any) -> Any:
@@ -121,8 +128,8 @@ def _texts_of(config: dict[str, Any]) -> list[bytes | None]:
         pieces[added["id"]] = added["content"]
         if added.get("special"):
             special.append(added["id"])
-    if not pieces or min(pieces) < 0 or max(pieces) >= _MAX_TOKENS:
-        raise ValueError(f"model.vocab must hold token ids from 0 to {_MAX_TOKENS - 1}")
+    if not pieces or min(pieces) < 0 or max(pieces) >= MAX_TOKENS:
+        raise ValueError(f"model.vocab must hold token ids from 0 to {MAX_TOKENS - 1}")
 
     decode = _decoder_of(config)
     texts: list[bytes | None] = [None] * (max(pieces) + 1)

@@ -14,8 +14,6 @@ from jaxkern._guide import token_index, tokenizers
 from jaxkern.grammar._distances import Alphabet
 from jaxkern.grammar._limits import MAX_DEPTH
 
-_MAX_SIZE = 1 << 24
-
 
 class Vocabulary:
     """The bytes of each of a model's tokens.
@@ -43,10 +41,10 @@ class Vocabulary:
                 )
         self._size = len(self._tokens) if size is None else _checked_int("size", size)
         # Some tokenizers name special tokens that their model has no logit for.
-        if not 0 < self._size <= _MAX_SIZE or any(self._tokens[self._size :]):
+        if not 0 < self._size <= tokenizers.MAX_TOKENS or any(self._tokens[self._size :]):
             raise ValueError(
                 f"Vocabulary: size must be from the number of tokens, {len(self._tokens)}, to "
-                f"{_MAX_SIZE} and above 0, got {self._size}"
+                f"{tokenizers.MAX_TOKENS} and above 0, got {self._size}"
             )
         self._tokens = self._tokens[: self._size]
         self._stop_tokens = _checked_stop_tokens(stop_tokens, len(self._tokens))
@@ -109,7 +107,10 @@ class Vocabulary:
         """The text that a guide reads in one row of ids. Ids that have no text are left out."""
         ids = np.asarray(tokens)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise ValueError(f"decode: tokens must be int[N], got {ids.dtype}{list(ids.shape)}")
+            raise ValueError(
+                "Vocabulary.decode: tokens must be one row, int[N], got "
+                f"{ids.dtype}{list(ids.shape)}"
+            )
         texts = (self._texts[token] for token in ids.tolist() if 0 <= token < len(self._texts))
         return b"".join(texts).decode(errors="replace")
 

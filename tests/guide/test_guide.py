@@ -250,6 +250,19 @@ def test_sharded_rows_are_not_gathered(guide):
         assert_same(result, step(guide, slots))
 
 
+def test_reprs(guide):
+    state = guide.start([1, 1, 3], max_tokens=[9, 2, 9])
+    assert repr(state) == "<GuideState: status=[RUNNING, STUCK, REJECTED]>"
+    assert repr(guide.start(0)) == "<GuideState: status=RUNNING>"
+    assert repr(guide) == f"<Guide: slots=3, capacity=2097152, vocabulary={VOCAB}>"
+    assert repr(jax.tree.map(lambda _: 0, (guide, state))) == (
+        f"(<Guide: vocabulary={VOCAB}>, <GuideState: 0>)"
+    )
+    traced = []
+    jax.eval_shape(lambda *trees: traced.extend(map(repr, trees)), guide, state)
+    assert traced[0] == repr(guide) and "int32[3," in traced[1]
+
+
 def test_x64_changes_nothing(guide, x64):
     state = guide.advance(guide.start(jnp.array([1]), max_tokens=2**40), jnp.array([ord("n")]))
     assert_same(twin_bitmask(guide, state), guide.bitmask(state))

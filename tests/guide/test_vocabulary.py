@@ -179,6 +179,13 @@ def test_other_objects_are_refused():
         Vocabulary.from_tokenizer({"a": 0})
 
 
+def test_a_models_name_is_not_a_path():
+    with pytest.raises(FileNotFoundError, match=r"AutoTokenizer\.from_pretrained"):
+        Vocabulary.from_tokenizer("owner/model")
+
+
 def test_decode_leaves_out_ids_without_text():
     vocab = Vocabulary([b"\xc3", b"\xa9", None, b"</s>"], stop_tokens=3, size=8)
     assert vocab.decode([0, 2, 1, 3, -1, 7]) == "é"
+    with pytest.raises(ValueError, match=r"one row, int\[N\], got int64\[1, 2\]"):
+        vocab.decode([[0, 1]])
