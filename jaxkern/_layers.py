@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +18,19 @@ def kernel_takes(eps: Any, *arrays: Any) -> bool:
         and 0 <= float(eps) < math.inf
         and all(jnp.result_type(array) in FLOAT_DTYPES for array in arrays if array is not None)
     )
+
+
+def warn_unless_any_norm(
+    model: Any, nodes: Iterable[Any], replacements: Mapping[type, type]
+) -> None:
+    """Many models have a norm class of their own, and would seem to be on the kernels."""
+    if not any(type(node) in (*replacements, *replacements.values()) for node in nodes):
+        names = " and ".join(f"{layer.__module__}.{layer.__name__}" for layer in replacements)
+        warnings.warn(
+            f"swap_norms found no norm to swap in {type(model).__name__}: it replaces only "
+            f"{names}. In a layer of another class, call jaxkern.layer_norm or jaxkern.rms_norm",
+            stacklevel=3,
+        )
 
 
 def become(layer: Any, subclass: type) -> None:

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxkern._layers import become, kernel_takes
+from jaxkern._layers import become, kernel_takes, warn_unless_any_norm
 from jaxkern._norm import layer_norm, rms_norm
 
 __all__ = ["LayerNorm", "RMSNorm", "swap_norms"]
@@ -34,7 +34,8 @@ class RMSNorm(eqx.nn.RMSNorm):
 def swap_norms(model: _Model) -> _Model:
     """Returns `model` with jaxkern's layers for each `eqx.nn.LayerNorm` and `eqx.nn.RMSNorm`.
 
-    Subclasses of the two are left alone, since they may compute something else.
+    Subclasses of the two are left alone, since they may compute something else. It warns if the
+    model has no norm to swap.
     """
     replacements: dict[type, type] = {eqx.nn.LayerNorm: LayerNorm, eqx.nn.RMSNorm: RMSNorm}
 
@@ -44,7 +45,11 @@ def swap_norms(model: _Model) -> _Model:
             become(node, replacements[type(node)])
         return node
 
-    return jax.tree.map(swap, model, is_leaf=lambda node: type(node) in replacements)
+    nodes, tree = jax.tree.flatten(
+        model, lambda node: type(node) in (*replacements, LayerNorm, RMSNorm)
+    )
+    warn_unless_any_norm(model, nodes, replacements)
+    return jax.tree.unflatten(tree, map(swap, nodes))
 
 
 def _call(

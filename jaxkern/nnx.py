@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxkern._layers import become, kernel_takes
+from jaxkern._layers import become, kernel_takes, warn_unless_any_norm
 from jaxkern._norm import layer_norm, rms_norm
 
 __all__ = ["LayerNorm", "RMSNorm", "swap_norms"]
@@ -41,11 +41,13 @@ def swap_norms(model: _Model) -> _Model:
     """Returns a copy of `model` whose `nnx.LayerNorm` and `nnx.RMSNorm` layers are jaxkern's.
 
     The copy has variables of its own, holding the same arrays. Subclasses of the two layers are
-    left alone, since they may compute something else.
+    left alone, since they may compute something else. It warns if the model has no norm to swap.
     """
     replacements: dict[type, type] = {nnx.LayerNorm: LayerNorm, nnx.RMSNorm: RMSNorm}
     swapped = nnx.clone(model, graph=True)
-    for _, node in nnx.iter_graph(swapped, graph=True):
+    nodes = [node for _, node in nnx.iter_graph(swapped, graph=True)]
+    warn_unless_any_norm(model, nodes, replacements)
+    for node in nodes:
         if type(node) in replacements:
             become(node, replacements[type(node)])
     return swapped

@@ -63,7 +63,10 @@ def _first_difference(names: Names, path: KeyPath, a: Any, b: Any) -> str | None
         return next(filter(None, differences), None)
     a_name, b_name = f"{names.a}{keystr(path)}", f"{names.b}{keystr(path)}"
     if type(a) is not type(b):
-        return f"{a_name} is of type {type(a).__name__} and {b_name} of type {type(b).__name__}"
+        a_type, b_type = type(a).__name__, type(b).__name__
+        if a_type == b_type:
+            a_type, b_type = f"{type(a).__module__}.{a_type}", f"{type(b).__module__}.{b_type}"
+        return f"{a_name} is of type {a_type} and {b_name} of type {b_type}"
     unmatched = [
         f"{name}{keystr(key)}"
         for name, own, other in [(a_name, a_children, b_children), (b_name, b_children, a_children)]
@@ -78,6 +81,8 @@ def _first_difference(names: Names, path: KeyPath, a: Any, b: Any) -> str | None
 
 def _pair(names: Names, path: KeyPath, a: Any, b: Any, broadcast: bool) -> Pair:
     a, b = _as_array(names.op, names.a, path, a, b), _as_array(names.op, names.b, path, b, a)
+    if a.dtype == b.dtype and jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+        a, b = (jax.random.key_data(jnp.asarray(keys)) for keys in (a, b))
     if not all(_holds_numbers(x.dtype) for x in (a, b)):
         raise TypeError(f"{names.both(path)} must hold numbers, got {a.dtype} and {b.dtype}")
     if a.shape == b.shape:

@@ -102,6 +102,11 @@ def test_swapping_replaces_every_norm_in_a_copy():
     assert type(jaxkern.equinox.swap_norms(model[0])) is jaxkern.equinox.LayerNorm
 
 
+def test_swapping_warns_if_it_finds_no_norm():
+    with pytest.warns(UserWarning, match="found no norm to swap in Doubled"):
+        jaxkern.equinox.swap_norms(Doubled(4))
+
+
 def test_a_swapped_model_trains_to_the_originals_loss(rng):
     x, target = normal(rng, (2, 32, 16))
 

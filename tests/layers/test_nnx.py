@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import linen, nnx, serialization
 
+import jaxkern as jk
 import jaxkern.nnx
 from helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
 from layers.support import assert_trains_alike, both_layers
@@ -163,6 +164,34 @@ def test_swapping_replaces_every_norm_in_a_copy():
     assert type(model.first) is nnx.LayerNorm
     assert swapped.first.scale is not model.first.scale
     assert type(jaxkern.nnx.swap_norms(model.first)) is jaxkern.nnx.LayerNorm
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Doubled(4, rngs=nnx.Rngs(0)), linen.LayerNorm], ids=["subclass", "linen"]
+)
+def test_swapping_warns_if_it_finds_no_norm(make):
+    with pytest.warns(UserWarning, match="found no norm to swap in") as caught:
+        jaxkern.nnx.swap_norms(make())
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_swapping_twice_changes_nothing():
+    once = jaxkern.nnx.swap_norms(Model(0))
+    jk.assert_close(jaxkern.nnx.swap_norms(once), once)
+
+
+def test_models_that_hold_keys_can_be_compared():
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.RMSNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    swapped = jaxkern.nnx.swap_norms(make(0))
+    jk.assert_close(nnx.state(swapped), nnx.state(make(0)))
+    with pytest.raises(AssertionError, match=r"(?s)in 1 of 3 leaves.*'key'.*uint32\[2\]"):
+        jk.assert_close(nnx.state(swapped), nnx.state(make(1)))
+    with pytest.raises(ValueError, match=r"jaxkern\.nnx\.RMSNorm and .* flax\.\S*RMSNorm"):
+        jk.assert_close(swapped, make(0))
 
 
 def test_a_swapped_model_trains_to_the_originals_loss(rng):
