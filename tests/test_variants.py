@@ -104,7 +104,7 @@ def test_samplers(rng, dtype, size, settings):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("leaves", [1, 5], ids=["few", "many"])
+@pytest.mark.parametrize("leaves", [2, 5], ids=["few", "many"])
 def test_comparisons(rng, x64, dtype, leaves):
     a = list(normal(rng, (leaves, 9001), dtype))
     b = [*a[:-1], np.where(np.arange(9001) == 9000, 100, a[-1])]

@@ -142,7 +142,7 @@ void LaunchSearch(Stream stream, Table<kPairs>& table, bool* results) {
 
 void LaunchOnCuda(Stream stream, const AllcloseParams& params) {
   const Comparands& comparands = params.comparands;
-  VisitArithmetic(comparands, [&]<typename A>(A) {
+  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
     Table<1> opening = FillTable<1>(comparands, 0);
     opening.CutIntoTiles(1);
     Launch(Probe<A>, {GridX(comparands.batch.size), kCompareThreads}, stream, opening,

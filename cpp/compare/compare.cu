@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(kCompareThreads, 3)
 template <int kPairs>
 struct Reports {
   Batch batch;
+  Stacks stacks;
   int first_tiles[kPairs + 1];
   Report reports[kPairs];
 };
@@ -137,7 +138,8 @@ __global__ void __launch_bounds__(kCompareThreads)
     }
     summary = MergeThreads(summary);
     for (int64_t slot = threadIdx.x; slot < table.batch.slots; slot += kCompareThreads) {
-      report.Write(element * table.batch.slots + slot, slot == 0 ? summary : Summary<A>{});
+      table.stacks.Write(element * table.batch.slots + slot, report,
+                         slot == 0 ? summary : Summary<A>{});
     }
   }
 }
@@ -153,7 +155,7 @@ void LaunchTable(Stream stream, const CompareParams& params, Table<kPairs>& tabl
   if (room < 1) throw std::invalid_argument("the comparison's workspace is too small");
   table.CutIntoTiles(CeilDiv(steps, std::min(room, CeilDiv(wanted, table.batch.size))));
 
-  Reports<kPairs> reports{table.batch};
+  Reports<kPairs> reports{table.batch, params.stacks};
   std::copy_n(table.first_tiles, table.count + 1, reports.first_tiles);
   std::copy_n(&params.reports[first], table.count, reports.reports);
   auto* summaries = static_cast<Summary<A>*>(params.workspace);
@@ -168,7 +170,7 @@ void LaunchTable(Stream stream, const CompareParams& params, Table<kPairs>& tabl
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const CompareParams& params) {
-  VisitArithmetic(params.comparands, [&]<typename A>(A) {
+  VisitArithmetic(params.comparands.arithmetic, [&]<typename A>(A) {
     ForEachTable(params.comparands,
                  [&](auto& table, size_t first) { LaunchTable<A>(stream, params, table, first); });
   });

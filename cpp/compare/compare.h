@@ -1,15 +1,13 @@
 // Compares any number of pairs of arrays, each of its own dtypes and shapes, in one call.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
 #include "common/backend.h"
 #include "compare/close.h"
+#include "compare/results.h"
 
 namespace jaxkern {
-
-constexpr int kMaxComparedRank = 8;
 
 // The low two bits are the logarithm of the size. A bool is a kU8.
 enum class Element : uint8_t {
@@ -132,8 +130,8 @@ struct Comparands {
 
 // Calls visit(A{}).
 template <typename F>
-void VisitArithmetic(const Comparands& comparands, const F& visit) {
-  comparands.arithmetic == DType::kF64 ? visit(double{}) : visit(float{});
+void VisitArithmetic(DType arithmetic, const F& visit) {
+  arithmetic == DType::kF64 ? visit(double{}) : visit(float{});
 }
 
 struct AllcloseParams {
@@ -141,41 +139,26 @@ struct AllcloseParams {
   bool* results;  // for all the pairs together
 };
 
-// Where one pair's results go.
-struct Report {
-  uint32_t* mismatches;
-  void* max_abs_error;
-  void* max_rel_error;
-  uint32_t* worst_index;
-  void* worst_excess;  // in one result for all the pairs, to spare XLA buffers
-  int pairs;
-  int rank;
-  uint32_t shape[kMaxComparedRank];
-
-  template <typename A>
-  JAXKERN_HD void Write(int64_t entry, const Summary<A>& summary) const {
-    mismatches[entry] = std::min<int64_t>(summary.mismatches, UINT32_MAX);
-    static_cast<A*>(max_abs_error)[entry] = summary.largest.error;
-    static_cast<A*>(max_rel_error)[entry] = summary.largest.relative;
-    static_cast<A*>(worst_excess)[entry * pairs] = summary.largest.excess;
-    int64_t at = summary.worst_at;
-    for (int axis = rank - 1; axis >= 0; --axis) {
-      worst_index[entry * rank + axis] = at % shape[axis];
-      at /= shape[axis];
-    }
-  }
-};
-
 struct CompareParams {
   Comparands comparands;
+  Stacks stacks;
   std::vector<Report> reports;  // one for each pair
   void* workspace;
   int64_t workspace_bytes;  // for each batch element: room for more Summaries than there are pairs
+};
+
+struct UnstackParams {
+  Stacks stacks;
+  std::vector<Unstacked> results;
+  DType arithmetic;
+  int64_t batch_size;
 };
 
 void RunOnCpu(const Workers& workers, const AllcloseParams& params);
 void LaunchOnCuda(Stream stream, const AllcloseParams& params);
 void RunOnCpu(const Workers& workers, const CompareParams& params);
 void LaunchOnCuda(Stream stream, const CompareParams& params);
+void RunOnCpu(const Workers& workers, const UnstackParams& params);
+void LaunchOnCuda(Stream stream, const UnstackParams& params);
 
 }  // namespace jaxkern

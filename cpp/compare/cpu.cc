@@ -141,7 +141,7 @@ void ForEachPiece(const Workers& workers, const Comparands& comparands, const F&
 void RunOnCpu(const Workers& workers, const AllcloseParams& params) {
   const Comparands& comparands = params.comparands;
   std::fill_n(params.results, comparands.batch.size * comparands.batch.slots, true);
-  VisitArithmetic(comparands, [&]<typename A>(A) {
+  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
     ForEachPiece(workers, comparands, [&](const Piece& piece) {
       const Tolerance<A> tolerance = comparands.tolerances.For<A>(piece.element);
       bool* close = params.results + piece.element * comparands.batch.slots;
@@ -161,7 +161,7 @@ void RunOnCpu(const Workers& workers, const AllcloseParams& params) {
 void RunOnCpu(const Workers& workers, const CompareParams& params) {
   const Comparands& comparands = params.comparands;
   const Batch batch = comparands.batch;
-  VisitArithmetic(comparands, [&]<typename A>(A) {
+  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
     std::vector<Summary<A>> totals(comparands.pairs.size() * batch.size);
     std::mutex mutex;
     ForEachPiece(workers, comparands, [&](const Piece& piece) {
@@ -179,8 +179,16 @@ void RunOnCpu(const Workers& workers, const CompareParams& params) {
     const Summary<A>* total = totals.data();
     for (const Report& report : params.reports) {
       for (int64_t entry = 0; entry < batch.size * batch.slots; ++entry) {
-        report.Write(entry, entry % batch.slots == 0 ? *total++ : Summary<A>{});
+        params.stacks.Write(entry, report, entry % batch.slots == 0 ? *total++ : Summary<A>{});
       }
+    }
+  });
+}
+
+void RunOnCpu(const Workers&, const UnstackParams& params) {
+  VisitArithmetic(params.arithmetic, [&]<typename A>(A) {
+    for (int64_t entry = 0; entry < params.batch_size; ++entry) {
+      for (const Unstacked& result : params.results) result.Fill<A>(entry, params.stacks);
     }
   });
 }

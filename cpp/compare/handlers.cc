@@ -1,4 +1,5 @@
 #include <numeric>
+#include <variant>
 
 #include "common/handler.h"
 #include "compare/compare.h"
@@ -6,7 +7,7 @@
 namespace jaxkern {
 namespace {
 
-constexpr int kResultsPerPair = 4;
+constexpr int kFields = 4;  // as in Fields
 
 Buffer Operand(ffi::RemainingArgs operands, size_t index) {
   auto operand = operands.get<Buffer>(index);
@@ -47,11 +48,11 @@ struct Leaves {
   int rank;
 };
 
-// `operands` are b, a, b, a, ..., rtol, atol, and `ranks` has a digit for each pair.
+// `operands` are a, b, a, b, ..., rtol, atol, and `ranks` has a digit for each pair.
 Leaves PairAt(ffi::RemainingArgs operands, std::string_view ranks, size_t index) {
   const int rank = ranks[index] - '0';
   if (rank > kMaxComparedRank) throw std::invalid_argument("too many axes to compare");
-  return {Operand(operands, 2 * index + 1), Operand(operands, 2 * index), rank};
+  return {Operand(operands, 2 * index), Operand(operands, 2 * index + 1), rank};
 }
 
 // Of the last `rank` axes. Where two lengths differ, the shorter operand repeats its first entry.
@@ -75,19 +76,19 @@ BroadcastAxes MergeAxes(Buffer a, Buffer b, int rank) {
   return axes.rank > 0 ? axes : BroadcastAxes{1, {1}, {{1, 1}}};
 }
 
-// The last `slot_rank` axes of `result` are slots.
-Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, std::string_view ranks,
-                              int slot_rank, bool equal_nan) {
+// `result` has batch axes, `slot_rank` axes of slots and `core_rank` more.
+Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, int core_rank,
+                              std::string_view ranks, int slot_rank, bool equal_nan) {
   const Buffer rtol = Operand(operands, 2 * ranks.size());
   const Buffer atol = Operand(operands, 2 * ranks.size() + 1);
-  const int64_t batch_size = BatchSize(result, slot_rank);
+  const int64_t batch_size = BatchSize(result, slot_rank + core_rank);
   Comparands comparands{
       .pairs = {},
       .axes = {},
       .tolerances = {Share<char>(rtol, slot_rank, batch_size),
                      Share<char>(atol, slot_rank, batch_size), equal_nan},
       .arithmetic = TypeOf(rtol),
-      .batch = {batch_size, BatchSize(result, 0) / batch_size},
+      .batch = {batch_size, BatchSize(result, core_rank) / batch_size},
   };
   for (size_t index = 0; index < ranks.size(); ++index) {
     const auto [a, b, rank] = PairAt(operands, ranks, index);
@@ -104,40 +105,86 @@ Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, std::s
 }
 
 AllcloseParams DescribeAllclose(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                std::string_view ranks, int64_t slot_rank, bool equal_nan) {
+                                std::string_view ranks, int64_t slot_rank, bool equal_nan,
+                                int64_t /*unstack_from*/) {
   const Buffer close = Result(results, 0);
-  return {DescribeComparands(operands, close, ranks, slot_rank, equal_nan), Data<bool>(close)};
+  return {DescribeComparands(operands, close, 0, ranks, slot_rank, equal_nan), Data<bool>(close)};
+}
+
+std::vector<Place> PlacesOf(std::string_view ranks) {
+  std::vector<Place> places;
+  for (int pair = 0, first_axis = 0; pair < std::ssize(ranks); ++pair) {
+    first_axis += places.emplace_back(Place{pair, first_axis, ranks[pair] - '0'}).rank;
+  }
+  return places;
+}
+
+// `buffer` maps a field's number to its buffer.
+template <typename F>
+Fields FieldsOf(const F& buffer) {
+  return {Data<uint32_t>(buffer(0)), Data(buffer(1)), Data(buffer(2)), Data<uint32_t>(buffer(3))};
+}
+
+template <typename F>
+Stacks StacksOf(const F& buffer, void* worst_excess) {
+  return {FieldsOf(buffer), worst_excess, static_cast<int>(Dim(buffer(0), -1)),
+          static_cast<int>(Dim(buffer(3), -1))};
 }
 
 CompareParams DescribeCompare(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              std::string_view ranks, int64_t slot_rank, bool equal_nan) {
-  const Buffer excesses = Result(results, kResultsPerPair * ranks.size());
-  const Buffer workspace = Result(results, kResultsPerPair * ranks.size() + 1);
+                              std::string_view ranks, int slot_rank, bool equal_nan) {
+  const auto result = [&](int index) { return Result(results, index); };
+  const Buffer workspace = result(kFields + 1);
   CompareParams params{
-      .comparands = DescribeComparands(operands, Result(results, 0), ranks, slot_rank, equal_nan),
+      .comparands = DescribeComparands(operands, result(0), 1, ranks, slot_rank, equal_nan),
+      .stacks = StacksOf(result, Data(result(kFields))),
       .reports = {},
       .workspace = Data(workspace),
       .workspace_bytes = static_cast<int64_t>(workspace.size_bytes()),
   };
   params.workspace_bytes /= params.comparands.batch.size;
-  for (size_t index = 0; index < ranks.size(); ++index) {
-    const auto [a, b, rank] = PairAt(operands, ranks, index);
-    const auto result = [&](int field) { return Result(results, kResultsPerPair * index + field); };
-    Report& report = params.reports.emplace_back(Report{
-        .mismatches = Data<uint32_t>(result(0)),
-        .max_abs_error = Data(result(1)),
-        .max_rel_error = Data(result(2)),
-        .worst_index = Data<uint32_t>(result(3)),
-        .worst_excess = Data<char>(excesses) + index * ElementBytes(excesses),
-        .pairs = static_cast<int>(ranks.size()),
-        .rank = rank,
-        .shape = {},
-    });
+  for (const Place& place : PlacesOf(ranks)) {
+    const auto [a, b, rank] = PairAt(operands, ranks, place.pair);
+    Report& report = params.reports.emplace_back(Report{place, {}});
     for (int axis = -rank; axis < 0; ++axis) {
       report.shape[rank + axis] = std::max(Dim(a, axis), Dim(b, axis));
     }
   }
   return params;
+}
+
+UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                              std::string_view ranks, int first) {
+  const auto operand = [&](int index) { return Operand(operands, index); };
+  UnstackParams params{
+      .stacks = StacksOf(operand, nullptr),
+      .results = {},
+      .arithmetic = TypeOf(operand(1)),
+      .batch_size = BatchSize(operand(0), 1),
+  };
+  for (const Place& place : PlacesOf(ranks)) {
+    if (place.pair < first) continue;
+    const int start = kFields * (place.pair - first);
+    const auto result = [&](int field) { return Result(results, start + field); };
+    params.results.push_back({FieldsOf(result), place});
+  }
+  return params;
+}
+
+// One call of `compare` stacks the results of all the pairs, and others take the stacks apart.
+struct CompareStep {
+  std::variant<CompareParams, UnstackParams> params;
+
+  friend void Run(Context context, const CompareStep& step) {
+    std::visit([&](const auto& params) { Run(context, params); }, step.params);
+  }
+};
+
+CompareStep DescribeStep(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         std::string_view ranks, int64_t slot_rank, bool equal_nan,
+                         int64_t unstack_from) {
+  if (unstack_from >= 0) return {DescribeUnstack(operands, results, ranks, unstack_from)};
+  return {DescribeCompare(operands, results, ranks, slot_rank, equal_nan)};
 }
 
 auto BindComparison() {
@@ -146,11 +193,12 @@ auto BindComparison() {
       .RemainingRets()
       .Attr<std::string_view>("ranks")
       .Attr<int64_t>("slot_rank")
-      .Attr<bool>("equal_nan");
+      .Attr<bool>("equal_nan")
+      .Attr<int64_t>("unstack_from");
 }
 
 JAXKERN_HANDLER(allclose, DescribeAllclose, BindComparison());
-JAXKERN_HANDLER(compare, DescribeCompare, BindComparison());
+JAXKERN_HANDLER(compare, DescribeStep, BindComparison());
 
 }  // namespace
 }  // namespace jaxkern

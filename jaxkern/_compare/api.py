@@ -1,24 +1,17 @@
 """`allclose` and `compare`."""
 
-import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import _checks
-from jaxkern._compare import handlers, kernels, twin
-from jaxkern._compare.leaves import Leaf, Names, Pair, pair_up
-from jaxkern._primitive import Kernel, twins_only
-
-_Tolerance = jax.Array | float
-
-# XLA's compile time is quadratic in a call's results, and `compare` has four for each pair.
-_MOST_SUMMARIES_IN_A_CALL = 100
+from jaxkern._compare import kernels
+from jaxkern._compare.groups import Tolerance, call_by_group
+from jaxkern._compare.leaves import Names, Pair, pair_up
 
 
 class Comparison(NamedTuple):
@@ -44,64 +37,7 @@ class Comparison(NamedTuple):
 jax.export.register_namedtuple_serialization(Comparison, serialized_name="jaxkern.Comparison")
 
 
-class _Group(NamedTuple):
-    """What the pairs of one call have in common."""
-
-    is_wide: bool
-    has_kernel: bool
-    varying: frozenset[Any]  # in `shard_map`; a call's results vary as any of its operands do
-
-
-def _group_of(pair: Pair) -> _Group:
-    dtypes = {pair.a.dtype, pair.b.dtype}
-    traced = [jax.typeof(x) for x in (pair.a, pair.b) if isinstance(x, jax.core.Tracer)]
-    return _Group(
-        twin.is_wide(*dtypes),
-        dtypes <= handlers.DTYPES and len(pair.shape) <= handlers.MAX_RANK and 0 not in pair.shape,
-        frozenset().union(*(aval.manual_axis_type.varying for aval in traced)),
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _call(
-    kernel: Kernel, equal_nan: bool, rtol: jax.Array, atol: jax.Array, pairs: list[list[jax.Array]]
-) -> list[jax.Array]:
-    ranks = tuple(max(a.ndim, b.ndim) for a, b in pairs)
-    leaves = [
-        x if x.ndim == rank else jnp.expand_dims(x, range(rank - x.ndim))
-        for pair, rank in zip(pairs, ranks, strict=True)
-        for x in reversed(pair)
-    ]
-    return kernel(*leaves, rtol, atol, ranks=ranks, equal_nan=equal_nan)
-
-
-def _call_by_group(
-    kernel: Kernel,
-    most: int,
-    pairs: Sequence[Pair],
-    rtol: _Tolerance,
-    atol: _Tolerance,
-    equal_nan: bool,
-) -> Iterator[tuple[list[int], list[jax.Array]]]:
-    """The positions of each call's pairs, `most` at most, and its results."""
-    groups = collections.defaultdict(list)
-    for position, pair in enumerate(pairs):
-        groups[_group_of(pair)].append(position)
-    calls = [
-        (group, members[i : i + most])
-        for group, members in groups.items()
-        for i in range(0, len(members), most)
-    ]
-    for group, positions in calls:
-        real = np.float64 if group.is_wide else np.float32
-        leaves: list[list[Leaf]] = [[pairs[i].a, pairs[i].b] for i in positions]
-        with twin.x64_if(group.is_wide), twins_only(twins_only.value or not group.has_kernel):
-            tolerances = (real(x) if isinstance(x, float) else x.astype(real) for x in (rtol, atol))
-            results = _call(kernel, equal_nan, *tolerances, leaves)
-        yield positions, results
-
-
-def check_tolerance(op: str, name: str, value: ArrayLike) -> _Tolerance:
+def check_tolerance(op: str, name: str, value: ArrayLike) -> Tolerance:
     if type(value) is not float:
         _checks.shape(op, name, _checks.real_array(op, name, value), ())
     if isinstance(value, jax.Array):
@@ -113,7 +49,7 @@ def check_tolerance(op: str, name: str, value: ArrayLike) -> _Tolerance:
 
 def _check_settings(
     op: str, rtol: ArrayLike, atol: ArrayLike, equal_nan: bool
-) -> tuple[_Tolerance, _Tolerance, bool]:
+) -> tuple[Tolerance, Tolerance, bool]:
     return (
         check_tolerance(op, "rtol", rtol),
         check_tolerance(op, "atol", atol),
@@ -121,21 +57,13 @@ def _check_settings(
     )
 
 
-def summarise(
-    names: Names, pairs: Sequence[Pair], rtol: _Tolerance, atol: _Tolerance, equal_nan: bool
-) -> Iterator[tuple[dict[int, Comparison], jax.Array]]:
-    """For each call made: its comparisons by position, and by how much each one's worst is off."""
+def check_indexable(names: Names, pairs: Sequence[Pair]) -> None:
     for pair in pairs:
         if any(isinstance(length, int) and length >= 2**32 for length in pair.shape):
             raise ValueError(
                 f"{names.both(pair.path)} must have axes shorter than 2**32, which a uint32 can "
                 f"index, got {pair.shape}"
             )
-    width = len(Comparison._fields)
-    calls = _call_by_group(kernels.compare, _MOST_SUMMARIES_IN_A_CALL, pairs, rtol, atol, equal_nan)
-    for positions, results in calls:
-        found = (Comparison(*results[i : i + width]) for i in range(0, len(results) - 1, width))
-        yield dict(zip(positions, found, strict=True)), results[-1]
 
 
 def _canonical(error: jax.Array) -> jax.Array:
@@ -161,9 +89,7 @@ def allclose(
     """
     settings = _check_settings("allclose", rtol, atol, equal_nan)
     pairs, _ = pair_up(Names("allclose"), a, b)
-    verdicts = [
-        close for _, (close,) in _call_by_group(kernels.allclose, len(pairs), pairs, *settings)
-    ]
+    verdicts = [close for _, (close,) in call_by_group(kernels.allclose, pairs, *settings)]
     return functools.reduce(jnp.logical_and, verdicts) if verdicts else jnp.array(True)
 
 
@@ -177,9 +103,10 @@ def compare(
     names = Names("compare")
     settings = _check_settings(names.op, rtol, atol, equal_nan)
     pairs, tree = pair_up(names, a, b)
+    check_indexable(names, pairs)
     found = {
         position: Comparison(mismatches, _canonical(error), _canonical(relative), index)
-        for comparisons, _ in summarise(names, pairs, *settings)
-        for position, (mismatches, error, relative, index) in comparisons.items()
+        for positions, results in call_by_group(kernels.compare, pairs, *settings)
+        for position, (mismatches, error, relative, index) in zip(positions, results, strict=True)
     }
     return tree.unflatten(found[position] for position in range(len(pairs)))

@@ -23,15 +23,28 @@ _TILE_SIZE = 8192  # below which a tile is not worth its summary
 _SUMMARY_BYTES = 40
 
 
-def attributes(ranks: Sequence[int], equal_nan: bool, slot_rank: int = 0) -> dict[str, Any]:
-    return {"ranks": "".join(map(str, ranks)), "slot_rank": slot_rank, "equal_nan": equal_nan}
+def attributes(
+    ranks: Sequence[int], equal_nan: bool, slot_rank: int = 0, unstack_from: int = -1
+) -> dict[str, Any]:
+    return {
+        "ranks": "".join(map(str, ranks)),
+        "slot_rank": slot_rank,
+        "equal_nan": equal_nan,
+        "unstack_from": unstack_from,
+    }
 
 
 def compare_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
-    """The fields of each pair's `Comparison`, and then all their worst excesses."""
+    """The fields of a `Summary`, each with those of all the pairs end to end."""
+    counts, errors = Core((len(ranks),), jnp.uint32), Core((len(ranks),), real)
+    indices = Core((sum(ranks) or 1,), jnp.uint32)  # an empty operand would rule out a kernel
+    return [counts, errors, errors, indices, errors]
+
+
+def unstack_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
+    """The fields of each pair's `Comparison` in turn."""
     count, error = Core((), jnp.uint32), Core((), real)
-    fields = [core for rank in ranks for core in (count, error, error, Core((rank,), jnp.uint32))]
-    return [*fields, Core((len(ranks),), real)]
+    return [core for rank in ranks for core in (count, error, error, Core((rank,), jnp.uint32))]
 
 
 def workspace(size: int, pairs: int, most_tiles: int = MOST_TILES) -> Core:

@@ -1,4 +1,4 @@
-"""The two kernels. Their operands are `b, a, b, a, ..., rtol, atol`, with a rank for each pair."""
+"""The two kernels. Their operands are `a, b, a, b, ..., rtol, atol`, with a rank for each pair."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxkern._compare import handlers, twin
+from jaxkern._compare import handlers, stacks, twin
 from jaxkern._compare.mesh import Shards
 from jaxkern._primitive import Core, Kernel
 
@@ -17,19 +17,11 @@ _T = TypeVar("_T")
 
 
 def _pairs(operands: Sequence[_T]) -> Iterator[tuple[_T, _T]]:
-    return zip(operands[1:-2:2], operands[:-2:2], strict=True)
+    return zip(operands[:-2:2], operands[1:-2:2], strict=True)
 
 
 def _all(verdicts: Iterable[jax.Array]) -> list[jax.Array]:
     return [functools.reduce(jnp.logical_and, verdicts)]
-
-
-def _packed(summaries: Iterable[twin.Summary]) -> list[jax.Array]:
-    fields, excesses = [], []
-    for *comparison, excess in summaries:
-        fields += comparison
-        excesses.append(excess)
-    return [*fields, jnp.stack(excesses, -1)]
 
 
 def _core_ranks(ranks: Sequence[int], equal_nan: bool) -> list[int]:
@@ -99,11 +91,16 @@ allclose = _describe(
     results=lambda *_, **__: [Core((), jnp.bool_)],
 )
 
-compare = _describe(
+summarise = _describe(
     twin.summarise,
     Shards.summarise,
-    _packed,
+    stacks.stack,
     name="compare",
     results=lambda *cores, ranks, equal_nan: handlers.compare_results(ranks, cores[-1].dtype),
     workspace=_workspace,
 )
+
+
+def compare(*operands: jax.Array, ranks: Sequence[int], equal_nan: bool) -> list[stacks.Fields]:
+    *fields, _ = summarise(*operands, ranks=ranks, equal_nan=equal_nan)
+    return stacks.unstack_by_kernel(fields, ranks)

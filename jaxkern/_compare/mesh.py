@@ -58,16 +58,14 @@ class Shards:
                 *handlers.compare_results([self.rank + 1], self.rtol.dtype),
                 handlers.workspace(math.prod(self._shape) // count, 1, most_tiles),
             ]
-            results = self._call("jaxkern_compare", cores, *operands)
-            mismatches, error, relative, in_shard, excess, _ = results
+            *stacks, in_shard, excesses, _ = self._call("jaxkern_compare", cores, *operands)
+            mismatches, error, relative, excess = (x[..., 0] for x in (*stacks, excesses))
             indices = [
-                twin.axis_index(excess.shape[:-1], axis - self.rank) * np.uint32(length // slots)
+                twin.axis_index(excess.shape, axis - self.rank) * np.uint32(length // slots)
                 + in_shard[..., axis]
                 for axis, (length, slots) in enumerate(zip(self._shape, self._slots, strict=True))
             ]
-            return list(
-                twin.merge(mismatches, error, relative, excess[..., 0], indices, self._shape)
-            )
+            return list(twin.merge(mismatches, error, relative, excess, indices, self._shape))
 
         return twin.Summary(*self._choose(by_kernel, lambda *args: list(twin.summarise(*args))))
 
@@ -116,9 +114,9 @@ class Shards:
 
     def _call(self, target: str, cores: Sequence[Core], *operands: jax.Array) -> list[jax.Array]:
         """Results of shape `[batch..., slots..., core...]`."""
-        a, b, rtol, atol = operands
         leading = (*self._batch, *self._slots)
         rank = self.rank + 1  # JAX 0.11 gathers a buffer that has no axis but those to be split
+        a, b, rtol, atol = operands
         # All take the twin's sharding: were theirs to conflict, XLA would gather the slots.
         close = twin.isclose(a, b, rtol, atol, self.equal_nan)
 
@@ -136,5 +134,4 @@ class Shards:
             attributes=tuple(handlers.attributes([rank], self.equal_nan, slot_rank=rank).items()),
             partitioned_rank=len(leading),
         )
-        results = call(*map(spread, (b, a, rtol, atol)))
-        return [jnp.squeeze(x, len(leading)) for x in results if x is not None]
+        return [jnp.squeeze(x, len(leading)) for x in call(*map(spread, operands)) if x is not None]

@@ -10,8 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import _checks
-from jaxkern._compare import api, twin
+from jaxkern._compare import api, kernels, twin
+from jaxkern._compare.groups import call_by_group
 from jaxkern._compare.leaves import Leaf, Names, Pair, pair_up
+from jaxkern._compare.stacks import unstack
 
 _NAMES = Names("assert_close", "actual", "expected")
 _MOST_ROWS = 40
@@ -66,6 +68,7 @@ def assert_close(
     ]
     equal_nan = _checks.static_bool(_NAMES.op, "equal_nan", equal_nan)
     pairs, _ = pair_up(_NAMES, actual, expected, broadcast=False)
+    api.check_indexable(_NAMES, pairs)
     with jax.ensure_compile_time_eval():
         if failures := _failures(pairs, given, equal_nan):
             raise AssertionError(_message(failures, len(pairs)))
@@ -85,14 +88,14 @@ def _failures(
         groups[_tolerances(pair, given)].append(pair)
     failures = []
     for (rtol, atol), group in groups.items():
-        for comparisons, excesses in api.summarise(_NAMES, group, rtol, atol, equal_nan):
-            counts = jax.device_get([found.mismatches for found in comparisons.values()])
+        for positions, results in call_by_group(kernels.summarise, group, rtol, atol, equal_nan):
+            called = [group[position] for position in positions]
+            *stacks, excesses = jax.device_get(results)
+            found = unstack(stacks, [len(pair.shape) for pair in called])
             failures += [
-                _Failure(group[position], (rtol, atol), jax.device_get(found), excess)
-                for (position, found), count, excess in zip(
-                    comparisons.items(), counts, excesses.tolist(), strict=True
-                )
-                if count
+                _Failure(pair, (rtol, atol), api.Comparison(*fields), excess)
+                for pair, fields, excess in zip(called, found, excesses, strict=True)
+                if fields[0]
             ]
     return sorted(failures, key=lambda failure: -failure.excess)
 

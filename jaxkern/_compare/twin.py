@@ -129,11 +129,11 @@ def merge(
             flat = flat * length + index.astype(counter)
         last = jnp.asarray(size - 1 if size != 0 else 0, counter)
         first = jnp.min(flat, axes, initial=last, where=excesses == jnp.expand_dims(worst, axes))
-        worst_index = [jnp.zeros((*first.shape, 0), jnp.uint32)]
+        index_by_axis: list[jax.Array] = []
         for length in reversed(lengths):
-            worst_index.insert(0, (first % length).astype(jnp.uint32)[..., None])
+            index_by_axis.insert(0, (first % length).astype(jnp.uint32))
             first //= length
         count = count.astype(jnp.uint32)
-    return Summary(
-        count, largest(errors), largest(relative_errors), jnp.concatenate(worst_index, -1), worst
-    )
+    # No empty operand: XLA loses custom calls' attributes beside some slices of such a join.
+    worst_index = jnp.stack(index_by_axis, -1) if shape else jnp.zeros((*first.shape, 0), "uint32")
+    return Summary(count, largest(errors), largest(relative_errors), worst_index, worst)

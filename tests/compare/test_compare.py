@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,27 @@ def test_more_leaves_than_one_launch_takes(rng):
         b = [x.copy() for x in a]
         b[leaf][-1, -1] = not b[leaf][-1, -1]
         assert not allclose(a, b)
+
+
+@pytest.mark.parametrize("shapes", [[(), ()], [(), (2, 3), (), (5,), (2, 1, 4)]], ids=str)
+def test_each_leaf_of_a_batch_gets_its_own_results(rng, shapes):
+    a, b = ([coarse(rng, (2, 35, *shape)) for shape in shapes] for _ in "ab")
+    op = jax.vmap(jax.vmap(lambda a, b: jk.compare(a, b, RTOL, ATOL)))
+    found = jax.device_get(run("compare", op, a, b))
+    for row in np.ndindex(2, 35):
+        for fields, x, y in zip(found, a, b, strict=True):
+            assert_finds(jk.Comparison(*(f[row] for f in fields)), expected(x[row], y[row]))
+
+
+@pytest.mark.parametrize("least_rank, calls", [(0, [-1, 0, 100]), (1, [-1, 0])])
+def test_a_large_tree_is_read_by_one_call_and_xla_slices_nothing(rng, least_rank, calls):
+    a, b = ([coarse(rng, (3,) * (least_rank + i % 3)) for i in range(130)] for _ in "ab")
+    compiled = jit_calling("compare", lambda a, b: jk.compare(a, b, RTOL, ATOL), a, b)
+    program = compiled.as_text()
+    assert sorted(map(int, re.findall(r"unstack_from = (-?\d+)", program))) == calls
+    assert " slice(" not in program
+    for found, x, y in zip(compiled(a, b), a, b, strict=True):
+        assert_finds(found, expected(x, y))
 
 
 @pytest.mark.parametrize("shape", [(3, 8200), (3, 8201), (70_000, 2)], ids=str)
