@@ -87,8 +87,7 @@ class RowWorker {
     Statistics<A> next = is_live(0) ? *statistics : Statistics<A>{};
 #pragma unroll 1
     for (int stage = 0; stage < schedule_.stages; ++stage) {
-#pragma unroll 1
-      for (int k = 0; is_live(stage) && Has(k); ++k) Fetch(stage, k, at + stage * step);
+      if (is_live(stage)) FetchRow(stage, at + stage * step);
       EndBatch();
     }
     LoadGains(in_.weight.For(first_row));
@@ -109,11 +108,15 @@ class RowWorker {
       totals = row_sum_(totals);
       const A mean = in_.options.center ? in_.options.Mean(totals[0]) : 0;
       const A projection = in_.options.Mean(totals[1]);
+      const int64_t ahead = at + schedule_.stages * step;
+      const bool refills = is_live(schedule_.stages);
+      const bool ends_array = ahead + Left(0) + N > in_.size;
 #pragma unroll 2
       for (int k = 0; is_live(0) && Has(k); ++k) {
         Differentiate(stage, k, at, current, mean, projection);
-        if (is_live(schedule_.stages)) Fetch(stage, k, at + schedule_.stages * step);
+        if (refills && !ends_array) Fetch(stage, k, ahead);
       }
+      if (refills && ends_array) FetchRow(stage, ahead);
       EndBatch();
       stage = stage + 1 < schedule_.stages ? stage + 1 : 0;
     }
@@ -151,18 +154,31 @@ class RowWorker {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void Fetch(int stage, int k, int64_t at) const {
+  // Calls copy(slots, slot, address) on the k-th pack of each array.
+  __device__ __forceinline__ void ForEachArray(int stage, int k, int64_t at,
+                                               const auto& copy) const {
     const int slot = stage * schedule_.packs + k;
     at += k * Span();
-    const auto with_each = [&](const auto& copy) {
-      copy(sums_, in_.sum + at);
-      copy(dys_, in_.dy + at);
-      if (in_.dsum) copy(dsums_, in_.dsum + at);
-    };
-    if (at <= in_.size - N) {
-      with_each([&](const auto& slots, const auto* from) { slots.Fetch(slot, from); });
-    } else {
-      with_each([&](const auto& slots, auto* from) { slots.CopyFirst(in_.size - at, slot, from); });
+    copy(sums_, slot, in_.sum + at);
+    copy(dys_, slot, in_.dy + at);
+    if (in_.dsum) copy(dsums_, slot, in_.dsum + at);
+  }
+
+  __device__ __forceinline__ void Fetch(int stage, int k, int64_t at) const {
+    ForEachArray(stage, k, at, [](auto& slots, int slot, auto* from) { slots.Fetch(slot, from); });
+  }
+
+  // Unlike Fetch, it stops at the end of the arrays.
+  __device__ __forceinline__ void FetchRow(int stage, int64_t at) const {
+#pragma unroll 1
+    for (int k = 0; Has(k); ++k) {
+      if (at + k * Span() + N <= in_.size) {
+        Fetch(stage, k, at);
+      } else {
+        ForEachArray(stage, k, at, [&](auto& slots, int slot, auto* from) {
+          slots.CopyFirst(Left(k), slot, from);
+        });
+      }
     }
   }
 
