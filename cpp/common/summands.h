@@ -22,8 +22,8 @@ JAXKERN_HD A ScaledSum(A x, A x_scale, A residual, A residual_scale) {
 
 // Calls visit(X{}, Sum{}) with the element types of `x` and of the sum.
 template <typename F>
-void VisitSummands(const Summands& summands, F&& visit) {
-  VisitFloat(summands.x_type, [&]<typename X>(X x) {
+auto VisitSummands(const Summands& summands, F&& visit) {
+  return VisitFloat(summands.x_type, [&]<typename X>(X x) {
     if (summands.sum_type == summands.x_type) return visit(x, x);
     if constexpr (sizeof(X) == 2) {
       if (summands.sum_type == DType::kF32) return visit(x, float{});

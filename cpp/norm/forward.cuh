@@ -50,10 +50,10 @@ struct TypedSummands {
 
 // Calls visit(X{}, S{}, P{}) with the element types of `x`, of the sum and of the parameters.
 template <typename F>
-void VisitTypes(const NormParams& params, const F& visit) {
-  VisitSummands(params.summands, [&]<typename X, typename S>(X, S) {
+auto VisitTypes(const NormParams& params, const F& visit) {
+  return VisitSummands(params.summands, [&]<typename X, typename S>(X, S) {
     if (params.parameter_type == params.summands.x_type) return visit(X{}, S{}, X{});
-    visit(X{}, S{}, Arithmetic<S>{});
+    return visit(X{}, S{}, Arithmetic<S>{});
   });
 }
 

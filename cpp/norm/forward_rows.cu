@@ -73,11 +73,9 @@ bool TryLaunch(Stream stream, const NormParams& params) {
 }  // namespace
 
 bool TryLaunchRows(Stream stream, const NormParams& params) {
-  bool launched = false;
-  VisitTypes(params, [&]<typename X, typename S, typename P>(X, S, P) {
-    launched = TryLaunch<X, S, P>(stream, params);
+  return VisitTypes(params, [&]<typename X, typename S, typename P>(X, S, P) {
+    return TryLaunch<X, S, P>(stream, params);
   });
-  return launched;
 }
 
 }  // namespace jaxkern
