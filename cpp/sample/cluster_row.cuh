@@ -33,20 +33,23 @@ class ClusterRow : public SummarisedRow<T> {
  public:
   using Base::block, Base::largest, Base::reader, Base::segments, Base::settings, Base::summaries;
   RowTeam team;
+  Histogram& histogram;
 
   __device__ ClusterRow(const SampleParams& params, int64_t row, SharedLayout layout, char* shared)
       : Base(params, row, params.SettingsOf(row),
              reinterpret_cast<SegmentSummary*>(shared + layout.SummariesAt())),
+        histogram(*reinterpret_cast<Histogram*>(shared)),
         cached_segments_(layout.cached_segments),
-        histogram_(*reinterpret_cast<Histogram*>(shared)),
         cache_(reinterpret_cast<CachedSegment*>(shared + layout.kCacheAt)),
         settled_(reinterpret_cast<bool*>(shared + layout.FlagsAt())),
         weighed_cut_(settings.top_k == 0 ? kNoCut : NAN) {}
 
-  // The first pass.
-  __device__ void Summarise() {
+  // The first pass. It calls visit(logits, their maximum) on each of this block's segments.
+  template <typename F>
+  __device__ void Summarise(const F& visit) {
     bool waited = false;
-    histogram_.Clear();
+    histogram.Clear();
+    __syncthreads();
     team.Arrive();  // a block's shared memory may be written only once it has started
     ForEachOwnSegment([&](int segment, int slot) {
       const LaneLogits logits = reader.Segment(segment);
@@ -56,6 +59,7 @@ class ClusterRow : public SummarisedRow<T> {
           cache_[slot][pack][Lane()] = BitCast<float4>(logits.packs[pack]);
       }
       const SegmentSummary summary = logits.Summarise(settings, segment);
+      visit(logits, ValueOf(summary.max_key));
       if (!waited) team.Wait();
       waited = true;
       if (Lane() < team.size()) *team.In(Lane(), summaries + segment) = summary;
@@ -78,9 +82,9 @@ class ClusterRow : public SummarisedRow<T> {
     do {
       ForEachSummary([&](SegmentSummary summary) {
         const float most = ValueOf(summary.max_key);
-        if (range.Contains(most)) histogram_.Add(range.BinOf(most), 1);
+        if (range.Contains(most)) histogram.Add(range.BinOf(most), 1);
       });
-      const FoundBin found = Histogram::Find(block, histogram_.Take(), target);
+      const FoundBin found = Histogram::Find(block, histogram.Take(), target);
       if (found.bin < 0) return kNoCut;
       target -= found.above;
       range = range.Bin(found.bin);
@@ -120,7 +124,7 @@ class ClusterRow : public SummarisedRow<T> {
         undecided = range.Contains(most) || logits.HasBetween(low, high);
         if (undecided) {
           logits.ForEach(segment, [&](float logit, int token) {
-            histogram_.Add(range.BinOf(logit), measure(logit, token));
+            histogram.Add(range.BinOf(logit), measure(logit, token));
           });
         } else {
           mass = logits.Mass(settings, most, low);
@@ -129,19 +133,31 @@ class ClusterRow : public SummarisedRow<T> {
       __syncwarp();
       if (Lane() == 0) settled_[slot] = !undecided, summaries[segment].mass = mass;
     });
-    return Histogram::Find(block, SumOverTeam(histogram_.Take(), range), target);
+    return Histogram::Find(block, SumOverTeam(histogram.Take(), range), target);
   }
 
   // Brings every block's masses to this cut.
   __device__ void Weigh(float cut) {
-    if (cut == weighed_cut_) return;
+    if (cut != weighed_cut_) Weigh(cut, cut, [](const LaneLogits&, int) {});
+  }
+
+  // The same, and calls visit(logits, segment) on the segments that it reads: those that reach
+  // `bound` and are not settled.
+  template <typename F>
+  __device__ __forceinline__ void Weigh(float cut, float bound, const F& visit) {
     weighed_cut_ = cut;
+    backwards_ = !backwards_;
     team.Sync();  // no block still reads the old masses
     ForEachOwnSegment([&](int segment, int slot) {
       const float most = ValueOf(summaries[segment].max_key);
-      const float mass = IsSettledFor(cut) && settled_[slot] ? summaries[segment].mass
-                         : most >= cut ? Recall(segment, slot).Mass(settings, most, cut)
-                                       : 0;
+      float mass = 0;
+      if (IsSettledFor(cut) && settled_[slot]) {
+        mass = summaries[segment].mass;
+      } else if (most >= bound) {
+        const LaneLogits logits = Recall(segment, slot);
+        mass = logits.Mass(settings, most, cut);
+        visit(logits, segment);
+      }
       __syncwarp();
       if (Lane() < team.size()) team.In(Lane(), summaries + segment)->mass = mass;
     });
@@ -151,8 +167,11 @@ class ClusterRow : public SummarisedRow<T> {
 
   __device__ float Total(float cut) {
     Weigh(cut);
-    return block.Sum(SumOf(this->UnitsIn(this->OwnRun()))) / kUnitsInOne;
+    return Total();
   }
+
+  // Of the masses as they are.
+  __device__ float Total() { return block.Sum(SumOf(this->UnitsIn(this->OwnRun()))) / kUnitsInOne; }
 
  private:
   using CachedSegment = float4[kLanePacks][kWarpSize];
@@ -203,23 +222,17 @@ class ClusterRow : public SummarisedRow<T> {
     uint32_t* slot = sums[sums_turn_ ^= 1] + threadIdx.x;
     *slot = own;
     team.Sync();
-    uint32_t sum = 0;
-#pragma unroll
-    for (int rank = 0; rank < RowTeam::kMaxSize; ++rank) {
-      if (rank < team.size() && is_inside) sum += *team.In(rank, slot);
-    }
-    return sum;
+    return is_inside ? team.Sum(slot) : 0;
   }
 
   const int own_segments_ = CeilDiv(segments - team.rank(), team.size());
   const int cached_segments_;
-  Histogram& histogram_;
   CachedSegment* const cache_;
   bool* const settled_;
   KeyRange settled_range_ = NoKeys();
   float weighed_cut_;
   int sums_turn_ = 0;
-  bool backwards_ = false;  // each histogram turns round, to start on what L2 still holds
+  bool backwards_ = false;  // each pass turns round, to start on what L2 still holds
 };
 
 }  // namespace jaxkern

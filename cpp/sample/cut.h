@@ -60,6 +60,8 @@ struct CountMass {
   float largest;
   float units;  // in a weight of 1
 
+  JAXKERN_HD static uint32_t Target(float top_p) { return fmaxf(top_p * kWhole, 1); }
+
   // The ids dither the rounding, or a million equal logits would all round the same way. Four
   // neighbours share the work of it.
   JAXKERN_HD uint32_t operator()(float logit, uint32_t token) const {
@@ -100,8 +102,7 @@ JAXKERN_HD float FindCut(Row& row, const SampleParams& params, const Settings& s
     // Even a whole vocabulary of lighter tokens could not make up the mass that is cut.
     const float lightest = (1 - settings.top_p) * total / params.vocabulary;
     const float bound = fmaxf(cut, largest + log2f(lightest) / settings.scale);
-    const uint32_t target = fmaxf(settings.top_p * CountMass::kWhole, 1);
-    cut = Select(row, params.dtype, bound, largest, target,
+    cut = Select(row, params.dtype, bound, largest, CountMass::Target(settings.top_p),
                  CountMass{settings, largest, CountMass::kWhole / total});
   }
   return fmaxf(cut, settings.MinPCut(largest));

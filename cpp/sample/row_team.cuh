@@ -28,6 +28,16 @@ class RowTeam {
     if (size() > 1) JAXKERN_CLUSTER_ASM("mapa.u64 %0, %0, %1;" : "+l"(local) : "r"(rank));
     return local;
   }
+
+  // Of what each block has at this place.
+  __device__ uint32_t Sum(const uint32_t* local) const {
+    uint32_t sum = 0;
+#pragma unroll
+    for (int rank = 0; rank < kMaxSize; ++rank) {
+      if (rank < size()) sum += *In(rank, local);
+    }
+    return sum;
+  }
 };
 
 }  // namespace jaxkern

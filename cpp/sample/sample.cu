@@ -1,6 +1,5 @@
-#include <bit>
-
 #include "sample/shortlist.cuh"
+#include "sample/window.cuh"
 
 namespace jaxkern {
 namespace {
@@ -54,21 +53,27 @@ template <typename T>
 __device__ __forceinline__ void Decide(ClusterRow<T>& row, uint32_t random) {
   const Settings& settings = row.settings;
   const bool leads = row.team.rank() == 0;
-  row.Summarise();
+  Window<T> window(row);
+  row.Summarise([&](const LaneLogits& logits, float most) {
+    if (window.Applies()) window.Count(logits, most);
+  });
   if (!row.NeedsDraw(row.OwnRun())) return;
 
   float cut = INFINITY;
-  if (row.largest < INFINITY) {
-    __shared__ Shortlist shortlist;
-    const float bound = settings.top_k > 0 ? row.TopKBound() : kNoCut;
-    if (settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity &&
-        shortlist.Gather(row, bound)) {
-      if (leads) shortlist.Draw(row, random);
-      return;
+  const bool is_finite = row.largest < INFINITY;
+  if (!(is_finite && window.Applies() && window.TryCut(&cut))) {
+    if (is_finite) {
+      __shared__ Shortlist shortlist;
+      const float bound = settings.top_k > 0 ? row.TopKBound() : kNoCut;
+      if (settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity &&
+          shortlist.Gather(row, bound)) {
+        if (leads) shortlist.Draw(row, random);
+        return;
+      }
+      cut = FindCut(row, row.params, settings, row.largest, bound);
     }
-    cut = FindCut(row, row.params, settings, row.largest, bound);
+    row.Weigh(cut);
   }
-  row.Weigh(cut);
   if (leads) row.Draw(row.OwnRun(), cut, random);
 }
 
@@ -109,30 +114,35 @@ void LaunchUnfiltered(Stream stream, const SampleParams& params) {
 template <typename T>
 void LaunchFiltered(Stream stream, const SampleParams& params) {
   const auto kernel = SampleInClusters<T>;
-  const int segments = params.Segments();
+  const int segments = params.Segments(), multiprocessors = MultiprocessorCount();
+  const size_t static_bytes = AttributesOf(kernel).sharedSizeBytes;
+  const size_t most_bytes = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_bytes;
+  const auto grid_of = [&](unsigned parts, size_t shared_bytes) {
+    return Grid{.blocks = BlocksFor(params.rows, parts),
+                .threads = kSampleThreads,
+                .shared_bytes = shared_bytes,
+                .cluster = parts,
+                .starts_early = true};
+  };
 
-  // Enough blocks to fill the device, while each warp has a segment.
-  const int filling =
-      std::bit_floor<unsigned>(std::max<int64_t>(MultiprocessorCount() / params.rows, 1));
-  const int with_work = std::bit_ceil<unsigned>(CeilDiv(segments, kSampleWarps));
-  const int wanted = std::min({filling, with_work, RowTeam::kMaxSize});
+  // As many blocks as can each have a multiprocessor, while each warp has a segment. Clusters do
+  // not pack perfectly, and two blocks that shared one would hold up the whole batch.
+  unsigned parts =
+      std::clamp<int64_t>(multiprocessors / params.rows, 1,
+                          std::min<int>(CeilDiv(segments, kSampleWarps), RowTeam::kMaxSize));
+  while (parts > 1 && ResidentBlocks(kernel, grid_of(parts, most_bytes)) < params.rows * parts)
+    --parts;
 
-  // The cache leaves room for two blocks on a multiprocessor.
-  const int free_bytes = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 2 -
-                         DeviceAttribute(cudaDevAttrReservedSharedMemoryPerBlock) -
-                         AttributesOf(kernel).sharedSizeBytes - SharedLayout{segments, 0}.Bytes();
-  const int fitting = std::max(free_bytes, 0) / sizeof(float[kSegmentSize]);
-
-  for (unsigned parts = wanted;; parts /= 2) {
-    const SharedLayout layout{segments, std::min<int>(CeilDiv(segments, parts), fitting)};
-    const Grid grid{.blocks = BlocksFor(params.rows, parts),
-                    .threads = kSampleThreads,
-                    .shared_bytes = layout.Bytes(),
-                    .cluster = parts,
-                    .starts_early = true};
-    if (parts == 1 || ResidentBlocks(kernel, grid) > 0)
-      return Launch(kernel, grid, stream, params, layout);
-  }
+  // With more rows than that, the cache leaves room for two blocks on a multiprocessor.
+  const int64_t room = params.rows <= multiprocessors
+                           ? most_bytes
+                           : DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 2 -
+                                 DeviceAttribute(cudaDevAttrReservedSharedMemoryPerBlock) -
+                                 static_bytes;
+  const int fitting =
+      std::max<int64_t>(room - SharedLayout{segments, 0}.Bytes(), 0) / sizeof(float[kSegmentSize]);
+  const SharedLayout layout{segments, std::min<int>(CeilDiv(segments, parts), fitting)};
+  Launch(kernel, grid_of(parts, layout.Bytes()), stream, params, layout);
 }
 
 }  // namespace

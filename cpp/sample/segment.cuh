@@ -21,6 +21,12 @@ __device__ __forceinline__ T SumOf(const Pack<T, N>& pack) {
   return sum;
 }
 
+// `pack[index]`, which as written would move the pack from registers to memory.
+__device__ __forceinline__ float Choose(const Pack<float, 4>& pack, int index) {
+  const float low = index & 1 ? pack[1] : pack[0], high = index & 1 ? pack[3] : pack[2];
+  return index & 2 ? high : low;
+}
+
 // If either is a NaN, it gives the one whose key is UINT32_MAX.
 __device__ __forceinline__ float MaxOrNan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -39,6 +45,11 @@ struct alignas(8) SegmentSummary {
   };
 };
 
+struct alignas(8) Candidate {
+  float logit;
+  int token;
+};
+
 // A lane's share of a segment's masked logits.
 struct LaneLogits {
   Pack<float, 4> packs[kLanePacks];
@@ -52,6 +63,24 @@ struct LaneLogits {
     for (int pack = 0; pack < kLanePacks; ++pack) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) body(packs[pack][i], segment * kSegmentSize + Offset(pack) + i);
+    }
+  }
+
+  // ForEach where low < logit <= high. It suits a few, as it takes no branch for the rest.
+  template <typename F>
+  __device__ __forceinline__ void ForEachWithin(float low, float high, int segment,
+                                                const F& body) const {
+    uint32_t found = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kLanePacks; ++i) {
+      if ((packs[i / 4][i % 4] > low) & (packs[i / 4][i % 4] <= high)) found |= 1 << i;
+    }
+    for (; found; found &= found - 1) {
+      const int i = __ffs(found) - 1;
+      Pack<float, kLanePacks> column;
+#pragma unroll
+      for (int pack = 0; pack < kLanePacks; ++pack) column[pack] = Choose(packs[pack], i % 4);
+      body(Choose(column, i / 4), segment * kSegmentSize + Offset(i / 4) + i % 4);
     }
   }
 

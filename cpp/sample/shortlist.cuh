@@ -41,7 +41,7 @@ class Shortlist {
 
     // They arrived in no fixed order. In that of the ids, the sums below repeat exactly.
     if (holds) {
-      const Entry entry = all_[threadIdx.x];
+      const Candidate entry = all_[threadIdx.x];
       int place = 0;
 #pragma unroll 4
       for (int i = 0; i < count; ++i) place += all_[i].token < entry.token;
@@ -72,19 +72,14 @@ class Shortlist {
   }
 
  private:
-  struct alignas(8) Entry {
-    float logit;
-    int token;
-  };
-
   __device__ int CountBefore(int rank) const {
     int count = 0;
     for (int i = 0; i < rank; ++i) count += counts_[i];
     return count;
   }
 
-  Entry own_[kCapacity];
-  Entry all_[kCapacity];
+  Candidate own_[kCapacity];
+  Candidate all_[kCapacity];
   float weights_[kCapacity];
   int own_count_;
   int counts_[RowTeam::kMaxSize];

@@ -15,6 +15,7 @@ SETTINGS = [
     (1.0, 256, 0.95, 0.001), (1.0, 257, 1.0, 0.0), (2.0, 20_000, 0.5, 0.0), (1.0, 2**30, 0.9, 0.0),
     (1.0, -1, 0.0, 0.0), (0.05, 0, 0.999, 0.0), (50.0, 0, 0.3, 0.0), (1.0, 0, 0.99999, 0.0),
     (0.8, 0, 1.0, 0.05), (1.0, 0, 1.0, 1.0), (1.0, 1000, 0.8, 0.2),
+    (1.0, 0, 0.9, 0.001), (1.0, 0, 0.5, 0.2),
 ]  # fmt: skip
 
 ROWS = {
@@ -26,6 +27,9 @@ ROWS = {
     "spike": lambda rng, size: 4.0 * (np.arange(size) == size // 3),
     "ties": lambda rng, size: np.round(rng.normal(0, 1, size)),  # -0 and 0 among them
     "sorted": lambda rng, size: np.linspace(-30, 10, size),
+    # On a GPU, the count that places top-p's window wraps round after 177, and stops at 11,000.
+    "two levels": lambda rng, size: rng.normal(0, 3, size) - 177 * (np.arange(size) > size // 2),
+    "far from zero": lambda rng, size: rng.normal(12_000, 3, size),
 }
 
 
