@@ -55,6 +55,9 @@ _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*)(,?)([0-9]*)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<([^>]*)>")
+# A backslash hides the character that would end a comment.
+_GROUP_COMMENT = re.compile(r"(?:[^)\\]|\\.)*+\)", re.DOTALL)
+_VERBOSE_GAP = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*+", re.DOTALL)
 _UNSUPPORTED_GROUPS = {
     ("?=", "?!", "?<=", "?<!"): "look-around",
     ("?P=", "?("): "a back-reference",
@@ -77,6 +80,7 @@ class _Parser:
         self.flags: set[str] = set()
         self.depth = 0
         self.has_items = False
+        self.group_names: set[str] = set()
 
     def fail(self, problem: str, at: int, error: type[GrammarError] = GrammarError) -> NoReturn:
         shown = self.pattern if len(self.pattern) <= 80 else self.pattern[:77] + "..."
@@ -114,7 +118,7 @@ class _Parser:
         while self.at < len(self.pattern) and self.pattern[self.at] not in "|)":
             spend(8)
             start = self.at
-            if "x" in self.flags and self.take_match(r"[ \t\n\r\f\v]+|#.*"):
+            if "x" in self.flags and self.take_match(_VERBOSE_GAP):
                 continue
             if quantifier := self.take_match(_QUANTIFIER):
                 if not parts or isinstance(parts[-1], Anchor):
@@ -181,7 +185,7 @@ class _Parser:
             if self.pattern.startswith(openings, self.at):
                 self.refuse(feature, start)
         if self.take("?#"):
-            if not self.take_match(r"[^)]*\)"):
+            if not self.take_match(_GROUP_COMMENT):
                 self.fail("missing ), unterminated comment", start)
             return None
         outer = self.flags
@@ -196,8 +200,7 @@ class _Parser:
                     self.fail("global flags must be set at the start of the pattern,", start)
                 return None
         elif name := self.take_match(_GROUP_NAME):
-            if not name[1].isidentifier():
-                self.fail(f"bad group name {name[1]!r}", start)
+            self.name_group(name[1], start)
         elif self.take("?"):
             self.fail("unknown extension", start)
         self.depth += 1
@@ -209,6 +212,15 @@ class _Parser:
         self.depth -= 1
         self.flags = outer
         return body
+
+    def name_group(self, name: str, start: int) -> None:
+        if self.ecma and "\\" in name:
+            self.refuse("an escape in a group's name", start)
+        if not (name.replace("$", "_") if self.ecma else name).isidentifier():
+            self.fail(f"bad group name {name!r}", start)
+        if name in self.group_names and not self.ecma:
+            self.fail(f"redefinition of group name {name!r}", start)
+        self.group_names.add(name)
 
     def bracket_class(self, start: int) -> CharSet:
         negated = self.take("^")
@@ -254,15 +266,17 @@ class _Parser:
                 self.refuse(
                     f"\\{escape[0]}, which is not a general category such as L or Nd,", start
                 )
+            if self.ecma and escape[0][0] == "P":  # ECMA-262 takes the complement first.
+                return self.folded(~found)
             chars = self.folded(found)
         else:
             return None
         return ~chars if escape[0][0].isupper() else chars
 
     def named_class(self, letter: str) -> CharSet:
-        if self.ecma and letter == "s":
-            return _unicode.ECMA_SPACE
-        if self.ecma or "a" in self.flags:
+        if self.ecma:
+            return self.folded(_unicode.ECMA_CLASSES[letter])
+        if "a" in self.flags:
             return _unicode.ASCII_CLASSES[letter]
         return _unicode.python_class(letter)
 
@@ -305,6 +319,7 @@ class _Parser:
     def folded(self, chars: CharSet) -> CharSet:
         if "i" not in self.flags:
             return chars
-        cased = chars & _unicode.MAY_HAVE_CASE
+        foldable = _unicode.ECMA_MAY_HAVE_CASE if self.ecma else _unicode.MAY_HAVE_CASE
+        cased = chars & foldable
         spend(20 if cased.bit_length() <= 0x80 else 200 + 12 * _charset.weight(cased))
-        return chars | _unicode.other_cases(cased, "a" in self.flags)
+        return chars | _unicode.other_cases(cased, "a" in self.flags) & foldable

@@ -53,6 +53,8 @@ _CATEGORY_NAMES = {
 
 _CASED_END = 0x20000  # No character past the first two planes has a case.
 MAY_HAVE_CASE: CharSet = (1 << _CASED_END) - 1
+# Python takes Turkish's dotted and dotless i for the English one, and ECMA-262 does not.
+ECMA_MAY_HAVE_CASE = MAY_HAVE_CASE & ~_charset.of("\u0130\u0131")
 
 ASCII_CLASSES = {
     "d": _charset.span(0x30, 0x39),
@@ -60,12 +62,13 @@ ASCII_CLASSES = {
     "w": _charset.of("0123456789_") | _charset.span(0x41, 0x5A) | _charset.span(0x61, 0x7A),
 }
 ECMA_LINE_ENDS = _charset.of("\n\r\u2028\u2029")
-ECMA_SPACE = (
+_ECMA_SPACE = (
     ASCII_CLASSES["s"]
     | ECMA_LINE_ENDS
     | _charset.of("\xa0\u1680\u202f\u205f\u3000\ufeff")
     | _charset.span(0x2000, 0x200A)
 )
+ECMA_CLASSES = ASCII_CLASSES | {"s": _ECMA_SPACE}
 
 
 def _every_character() -> str:

@@ -47,6 +47,11 @@ def test_verbose_patterns_and_names():
     assert accepted(pattern, ["a bb☃ ", "a b☃#", "ab☃ "]) == {"a bb☃ ", "a b☃#"}
 
 
+@pytest.mark.parametrize("pattern", [r"(?#\)b)a", "(?x)a#\\\nb"])
+def test_an_escaped_character_does_not_end_a_comment(pattern):
+    assert accepted(pattern, ["a", "ab", "b)a"]) == {"a"}
+
+
 def test_a_longer_alternative_is_not_lost():
     assert Grammar.from_regex("yes|yes please").matches("yes please")
 
@@ -68,6 +73,10 @@ def test_only_well_formed_utf8_matches(text):
         ("^.$", ["a", "😀", '"'], ["\n", "\r", "\u2028"]),
         (r"^[^][\w-.]\cJ\u{1F600}\uD83D\uDE00\/$", ["\n-\n😀😀/"], ["a,\n😀😀/"]),
         (r"\bis\b", ["it is.", "éisé"], ["this"]),
+        ("^(?i:i)$", ["i", "I"], ["\u0130", "\u0131"]),
+        (r"^(?i:\W)$", ["-", "\u0131"], ["k", "\u017f", "\u212a"]),
+        (r"^(?i:[^\P{Lu}])$", ["\u2102"], ["a", "A"]),
+        ("(?<$>a)|(?<$>b)", ["a", "b"], ["c"]),
     ],
 )
 def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
@@ -86,6 +95,7 @@ def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
         ("a*+", "possessive.*position 1"),
         (r"x\p{Klingon}", "general category.*position 1"),
         ("a[b", "unterminated.*position 1"),
+        ("(?P<x>a)(?P<x>b)", "redefinition.*position 8"),
         ("a(?i)", "global flags.*position 1"),
         ("(?a)(?u)", "contradict.*position 4"),
         ("a(?i-i:b)", "contradict.*position 1"),

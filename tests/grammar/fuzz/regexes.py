@@ -20,12 +20,14 @@ ATOMS = [
 ]
 ANCHORS = ["^", "$", r"\A", r"\Z", r"\b", r"\B"]
 REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,}", "{0}", "{1,2}?"]
-GROUPS = ["({})", "(?:{})", "(?i:{})", "(?s:{})", "(?m:{})", "(?-i:{})", "(?#x)({})", "(?x:{})"]
+ECMA_GROUPS = ["({})", "(?:{})", "(?i:{})", "(?s:{})", "(?m:{})", "(?-i:{})"]
+GROUPS = [*ECMA_GROUPS, "(?#x)({})", r"(?#\))({})", "(?x:{})", "(?x:#\\\n(\n{})", "(?P<n>{})"]
 FLAGS = ["", "", "(?i)", "(?a)", "(?s)", "(?mai)", "(?x)"]
 PIECES = [
     *"a1,-^$*+?|.()[]{}\\:x#0789 \n<>=!PNUuci\ud800",
     *["(?", "(?P<n>", "(?<n>", "(?a:", "(?u)", "(?L)", "(?i-i:", "[^", "{2,1}", "{1,", r"\b"],
     *[r"\N{DIGIT ONE}", r"\U0010ffff", r"\ud83d", r"\ude00", r"\u{61}", r"\400", r"\p{Lu}"],
+    *["(?#", r"\P{Lu}"],
 ]
 # Syntax that jaxkern reads on purpose and `re` does not.
 EXTENSIONS = r"\\[pPz]|\(\?<\w"
@@ -49,7 +51,7 @@ def _structured(rng, depth, ecma):
             span = "-".join(sorted([literal(), literal()], key=lambda text: text[-1]))
             atom = rng.choice([literal(), f"[{span}]", f"[^{span}\\d]", f"[{literal()}a]"])
         if depth and rng.random() < 0.35:
-            atom = rng.choice(GROUPS[:2] if ecma else GROUPS).format(
+            atom = rng.choice(ECMA_GROUPS if ecma else GROUPS).format(
                 _structured(rng, depth - 1, ecma)
             )
         return atom + rng.choice(REPEATS) * (rng.random() < 0.45)

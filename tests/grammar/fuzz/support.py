@@ -22,7 +22,8 @@ def processor_seconds(seconds):
         raise OutOfTime(f"still running after {seconds} s of processor time")
 
     previous = signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    # It repeats, because an exception that lands in a callback of the garbage collector is lost.
+    signal.setitimer(signal.ITIMER_PROF, seconds, 1)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
