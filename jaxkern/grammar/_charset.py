@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable
 from typing import TypeAlias, TypeVar
 
-from jaxkern.grammar._limits import spend
+from jaxkern.grammar._limits import STEPS_AT_ONCE, spend
 
 CharSet: TypeAlias = int
 T = TypeVar("T")
@@ -64,10 +64,14 @@ def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...
     """Splits overlapping sets into disjoint blocks, each with the labels of the sets it is in."""
     blocks: list[int] = []
     labels: list[list[T]] = []
-    seen = 0
+    seen = steps = 0
+    block_weight = 8
     for members, label in labelled:
         if overlap := members & seen:
-            spend(1 + len(blocks) * (8 + weight(seen)) // 32)
+            steps += 1 + len(blocks) * block_weight // 32
+            if steps > STEPS_AT_ONCE:
+                spend(steps)
+                steps = 0
             for index, block in enumerate(blocks):
                 if common := block & overlap:
                     if common != block:
@@ -82,6 +86,8 @@ def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...
             blocks.append(fresh)
             labels.append([label])
             seen |= fresh
+            block_weight = 8 + weight(seen)
+    spend(steps)
     return list(zip(blocks, map(tuple, labels), strict=True))
 
 

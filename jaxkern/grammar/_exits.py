@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxkern.grammar._limits import spend
+from jaxkern.grammar._limits import STEPS_AT_ONCE, spend
 from jaxkern.grammar._table import DEAD, KIND_MASK, PAYLOAD_SHIFT, POP
 
 
@@ -60,7 +60,7 @@ class Exits:
                 if exits & ~reached.get(heir, 0):
                     reached[heir] = exits | reached.get(heir, 0)
                     grown[heir] = None
-            if steps > 1000:
+            if steps > STEPS_AT_ONCE:
                 spend(steps)
                 steps = 0
             yield record

@@ -27,6 +27,7 @@ FREE_DEPTH = 40
 MAX_DEPTH = 2 * FREE_DEPTH
 # A step is about a microsecond. Counting steps, not seconds, refuses the same input everywhere.
 MAX_STEPS = 3_000_000
+STEPS_AT_ONCE = 1000  # A tight loop saves up this many, as a call of `spend` costs about a step.
 
 _steps_left: contextvars.ContextVar[list[int]] = contextvars.ContextVar("steps_left")
 

@@ -21,6 +21,7 @@ _FREE, _BEFORE_LAST, _AT_END = range(3)
 # The threads, and the letters that anchors cannot tell from the previous character.
 _State: TypeAlias = tuple[frozenset[Thread], Letters]
 _MATCH = 0
+_MATCHED = (_FREE, _BEFORE_LAST, _AT_END)  # The threads at that node.
 _EMPTY_TEXT_HAS_NON_EDGE = bool(re.fullmatch(r"\B", ""))  # Python 3.14 changed this.
 
 
@@ -120,27 +121,26 @@ class _Machine:
         """The moves on a next character in `after`, and whether a match ends before it."""
         threads, before = state
         pending, seen = list(threads), set(threads)
+        tests, targets = self.tests, self.targets
         moves = []
-        matched = False
         for thread in pending:
-            node, stage = divmod(thread, 4)
-            test = self.tests[node]
-            matched |= node == _MATCH
-            if isinstance(test, int):
-                if test & after and stage != _AT_END:
-                    moves.append((test & after, 4 * self.targets[node][0] + _AT_END * stage))
-                continue
+            node, stage = thread >> 2, thread & 3
+            test = tests[node]
             if test is not None:
+                if isinstance(test, int):
+                    if (letters := test & after) and stage != _AT_END:
+                        moves.append((letters, 4 * targets[node][0] + _AT_END * stage))
+                    continue
                 if not self.passes(test, before, after):
                     continue
                 if test.place is Place.END_OR_LAST_NEWLINE and after and stage == _FREE:
                     stage = _BEFORE_LAST
-            for target in self.targets[node]:
-                if 4 * target + stage not in seen:
-                    seen.add(4 * target + stage)
-                    pending.append(4 * target + stage)
+            for target in targets[node]:
+                if (following := 4 * target + stage) not in seen:
+                    seen.add(following)
+                    pending.append(following)
         spend(4 + 3 * len(pending) // 2)
-        return moves, matched
+        return moves, not seen.isdisjoint(_MATCHED)
 
     def follow(self, state: _State) -> Iterator[tuple[Letters, _State]]:
         for kind in self.kinds:
