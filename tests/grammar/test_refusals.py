@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from grammar.fuzz.support import processor_seconds
+from grammar.fuzz.time_limit import processor_seconds
 from jaxkern import Grammar, GrammarError
 
 

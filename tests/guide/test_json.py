@@ -145,14 +145,15 @@ def test_masks_equal_llguidance_on_a_real_text():
     ids=["every byte", "some bytes"],
 )
 def test_generations_are_valid_and_complete(without, rng):
-    from grammar import reference
+    from grammar.judge import Judge
+    from grammar.random_json import random_schema
 
     vocab = vocabulary(150, without=without)
     guide = Guide(vocab, [None], capacity=8 << 20)
     seeded = random.Random(0)
     formats = ["date-time", "duration", "uuid", "email", "hostname", "ipv6", "uri", "uri-reference"]
     schemas = [*SCHEMAS[2:], *(STRING | {"format": name} for name in formats)]
-    schemas += [reference.random_schema(seeded, 2, recursive=False) for _ in range(20)]
+    schemas += [random_schema(seeded, 2, recursive=False) for _ in range(20)]
     generated = 0
     for schema in schemas:
         try:
@@ -161,7 +162,7 @@ def test_generations_are_valid_and_complete(without, rng):
             continue
         least = np.argmin(guide.start(np.zeros(128, int), max_tokens=np.arange(128)).done)
         texts = generate(guide, vocab, [0] * 16, least + 2 * np.arange(16), rng)
-        assert all(map(reference.Judge(schema), texts)), schema
+        assert all(map(Judge(schema), texts)), schema
         generated += 1
     assert generated >= 20
 

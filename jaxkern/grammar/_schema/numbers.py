@@ -186,10 +186,8 @@ def _scientific(shape: Number) -> Language:
     for sign, least, most in _magnitudes(shape, with_point=True):
         if most == 0:
             continue
-        first = (
-            _exponent_of(least) + (least != Fraction(10) ** _exponent_of(least)) if least else None
-        )
-        first = -_MAX_EXPONENT if first is None else max(first, -_MAX_EXPONENT)
+        # The least power of ten that is not below `least`.
+        first = -min(_exponent_of(1 / least), _MAX_EXPONENT) if least else -_MAX_EXPONENT
         last = _MAX_EXPONENT - 1 if most is None else _exponent_of(most) - 1
         language |= _signed(sign, _with_exponents(first, last))
     return language

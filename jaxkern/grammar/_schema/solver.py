@@ -49,15 +49,19 @@ class Solver:
 
     def shapes_of(self, term: Term) -> list[Shape]:
         if term not in self._shapes:
-            if term in self._expanding:
-                raise _Cycle(f"{term[0].pointer}: refers to itself without reading any value")
-            self._expanding.add(term)
+            self._begin(term)
             try:
                 found = [shape for case in self._cases_of(term) for shape in self._settle(case)]
             finally:
                 self._expanding.remove(term)
             self._shapes[term] = list(dict.fromkeys(found))
         return self._shapes[term]
+
+    def _begin(self, expanded: Factor | Term) -> None:
+        if expanded in self._expanding:
+            factor = expanded[0] if isinstance(expanded, tuple) else expanded
+            raise _Cycle(f"{factor.pointer}: refers to itself without reading any value")
+        self._expanding.add(expanded)
 
     def is_empty(self, term: Term, depth: int = _PROOF_DEPTH) -> bool:
         """True only with a proof. An empty term that gets by is trimmed from the network."""
@@ -168,9 +172,7 @@ class Solver:
         cases = _EVERY_CASE
         for factor in term:
             if factor not in self._cases:
-                if factor in self._expanding:
-                    raise _Cycle(f"{factor.pointer}: refers to itself without reading any value")
-                self._expanding.add(factor)
+                self._begin(factor)
                 try:
                     self._cases[factor] = self._expand(factor)
                 finally:

@@ -71,6 +71,13 @@ def _subsets(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
             yield subset
 
 
+def _paying(term: Term, shape: Array | Object, paid: Sequence[int]) -> Term:
+    """The values of `term` that also meet these entries of `shape.some`."""
+    for index in paid:
+        term = both(term, shape.some[index].term)
+    return term
+
+
 def _byte(character: str) -> int:
     return 1 << ord(character)
 
@@ -225,9 +232,7 @@ class Writer:
             for paid in _subsets(
                 [i for i in sorted(key.owed) if shape.some[i].first <= key.written]
             ):
-                term = shape.item(key.written)
-                for index in paid:
-                    term = both(term, shape.some[index].term)
+                term = _paying(shape.item(key.written), shape, paid)
                 self.value(term, source, ended[_Items(written, key.owed - {*paid}, key.used)])
 
         def may_close(key: _Items) -> bool:
@@ -275,9 +280,8 @@ class Writer:
         last_required = max(
             (i for i, name in enumerate(names) if name in shape.required), default=-1
         )
-        named: _States[_Members] = _States(
-            network
-        )  # Where the key at a position, or a later, starts.
+        # Where the key at a position, or a later, starts.
+        named: _States[_Members] = _States(network)
 
         def write_member(key_rule: int, term: Term, source: int, target: int) -> None:
             keyed = network.add_state()
@@ -288,9 +292,7 @@ class Writer:
             name = names[key.position]
             following = key._replace(position=key.position + 1)
             for paid in _subsets([i for i in sorted(key.owed) if shape.some[i].covers(name)]):
-                term = shape.named[name]
-                for index in paid:
-                    term = both(term, shape.some[index].term)
+                term = _paying(shape.named[name], shape, paid)
                 after = following._replace(missing=max(key.missing - 1, 0), owed=key.owed - {*paid})
                 write_member(self.rule_for(String(values=(name,))), term, source, ended[after])
             if name not in shape.required and following.position < len(names):
@@ -329,10 +331,9 @@ class Writer:
         kinds = []
         for region, held in regions:
             for paid in _subsets(range(len(shape.some))):
-                keys, term = region & unnamed, held
+                keys = region & unnamed
                 for some in (shape.some[index] for index in paid):
                     keys &= some.keys & _language.none_of(some.excepted)
-                    term = both(term, some.term)
                 if keys:
-                    kinds.append((keys, term, frozenset(paid)))
+                    kinds.append((keys, _paying(held, shape, paid), frozenset(paid)))
         return kinds

@@ -10,7 +10,7 @@ import time
 import traceback
 
 from . import regexes, schemas
-from .support import OutOfTime
+from .time_limit import OutOfTime
 
 FUZZERS = {"regex": regexes, "schema": schemas}
 

@@ -8,7 +8,8 @@ import regress
 
 from jaxkern import Grammar
 
-from .support import OutOfTime, compiled, processor_seconds, random_texts
+from .texts import random_texts
+from .time_limit import OutOfTime, compiled, processor_seconds
 
 LETTERS = "abAé٣ \n😀"
 SHORT_TEXTS = ["".join(text) for n in range(3) for text in itertools.product(LETTERS, repeat=n)]

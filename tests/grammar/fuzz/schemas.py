@@ -7,13 +7,17 @@ import re
 
 from jaxkern import Grammar
 
-from .. import reference
-from .support import OutOfTime, compiled, processor_seconds, random_texts
+from ..judge import Judge
+from ..random_json import SCALARS, random_schema, random_value
+from .texts import random_texts
+from .time_limit import OutOfTime, compiled, processor_seconds
 
 DRAFTS = [f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)]
 DRAFTS += ["https://json-schema.org/draft/2019-09/schema"]
 NUMBERS = [0, -1, 0.1, 7, 99.99, -1e-7, 1e15, 2**53 + 1, 1e23, -1e300, 5e-324, 1.7e308]
+NUMBERS += [10**23, 10**23 - 1]  # Between 1e23 as a decimal and as a float64.
 FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "ipv6", "email", "json-pointer"]
+FORMATS += ["duration", "hostname", "uri", "uri-reference", "uri-template", "relative-json-pointer"]
 COUNTS = [end + thing for end in ("min", "max") for thing in ("Length", "Items", "Properties")]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 EXTRAS = {
@@ -49,7 +53,7 @@ def _subschemas(schema):
 
 def _large(rng):
     size = rng.choice([8, 40, 300, 5000])
-    part = lambda: reference.random_schema(rng, rng.randint(0, 1), True)  # noqa: E731
+    part = lambda: random_schema(rng, rng.randint(0, 1), True)  # noqa: E731
     parts = lambda: [part() for _ in range(size)]  # noqa: E731
     named = lambda: {f"k{i}": one for i, one in enumerate(parts())}  # noqa: E731
     nest = lambda inner, _: {rng.choice(["items", "not", "additionalProperties"]): inner}  # noqa: E731
@@ -57,7 +61,7 @@ def _large(rng):
         lambda: {rng.choice(["allOf", "anyOf", "oneOf", "prefixItems"]): parts()},
         lambda: {rng.choice(["properties", "patternProperties", "dependentSchemas"]): named()},
         lambda: {"oneOf": [{"required": [name], "properties": {name: part()}} for name in named()]},
-        lambda: {"enum": [reference.random_value(rng, 3) for _ in range(size)]},
+        lambda: {"enum": [random_value(rng, 3) for _ in range(size)]},
         lambda: {"anyOf": [{"minimum": i * 1.37, "maximum": i * 1.4} for i in range(size)]},
         lambda: {"allOf": [{"not": {"multipleOf": i + 2}} for i in range(size)]},
         lambda: {rng.choice(COUNTS): size**2, "format": rng.choice(FORMATS), "items": part()},
@@ -69,11 +73,11 @@ def _large(rng):
 
 def draw(rng, large):
     kind = rng.choices(["plain", "rich", "damaged", "large"], [30, 40, 30, 1 * large])[0]
-    schema = reference.random_schema(rng, rng.choice([0, 1, 1, 2]), recursive=kind != "plain")
+    schema = random_schema(rng, rng.choice([0, 1, 1, 2]), recursive=kind != "plain")
     if kind == "large":
         schema = _large(rng)
     elif kind != "plain":
-        schema["$defs"] = {"shared": reference.random_schema(rng, 1)}
+        schema["$defs"] = {"shared": random_schema(rng, 1)}
         places = list(_subschemas(schema))
         for keyword in rng.choices(list(EXTRAS), k=rng.randint(1, 4)):
             rng.choice(places)[keyword] = rng.choice(EXTRAS[keyword])
@@ -83,6 +87,10 @@ def draw(rng, large):
             for bound in {"minimum", "maximum"} & place.keys():  # beside these, it must be a flag
                 if (exclusive := f"exclusive{bound.title()}") in place:
                     place[exclusive] = bool(place[exclusive])
+        for place in places if "$schema" in schema and rng.random() < 0.5 else ():
+            if "prefixItems" in place:  # in the older drafts' own form
+                place["additionalItems"] = place.pop("items", True)
+                place["items"] = place.pop("prefixItems")
         if kind == "damaged":
             place = rng.choice(places)
             place[rng.choice([*place, *place, *EXTRAS, *OTHER_KEYWORDS])] = rng.choice(JUNK)
@@ -116,14 +124,14 @@ def check(rng, kind, schema, options):
         for text in texts:
             json.loads(text)
         return "unjudged"
-    is_valid = reference.Judge(schema)
+    is_valid = Judge(schema)
     # Undeclared keys count once towards a minimum, which a negated maximum is too.
     is_exact = kind == "plain" and not re.search("m(in|ax)Properties", is_valid.text)
     try:
         with processor_seconds(2):
             for text in texts:
                 assert is_valid(text), f"wrote the invalid {text}"
-            for value in reference.SCALARS + [reference.random_value(rng) for _ in range(25)]:
+            for value in SCALARS + [random_value(rng) for _ in range(25)]:
                 spellings = (json.dumps(one, separators=",:") for one in _key_orders(value))
                 accepted = bool(grammar) and any(map(grammar.matches, spellings))
                 if accepted or is_exact:

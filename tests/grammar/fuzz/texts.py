@@ -1,44 +1,8 @@
-"""What the fuzzers share: time limits, and random texts of a grammar."""
-
-import contextlib
-import signal
-import warnings
+"""Random texts of a grammar, from walks over its table."""
 
 import numpy as np
 
-from jaxkern import GrammarError
 from jaxkern.grammar import _table as t
-
-COMPILE_SECONDS = 5
-
-
-class OutOfTime(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def processor_seconds(seconds):
-    def stop(*_):
-        raise OutOfTime(f"still running after {seconds} s of processor time")
-
-    previous = signal.signal(signal.SIGPROF, stop)
-    # It repeats, because an exception that lands in a callback of the garbage collector is lost.
-    signal.setitimer(signal.ITIMER_PROF, seconds, 1)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
-
-
-def compiled(build, source, **options):
-    """The grammar and None, or None and the refusal's message."""
-    with processor_seconds(COMPILE_SECONDS):
-        try:
-            return build(source, **options), None
-        except GrammarError as error:
-            return None, str(error)
 
 
 def _step(words, entry, count, stack):
@@ -59,7 +23,7 @@ def _step(words, entry, count, stack):
     return dict(zip(pairs[::2], pairs[1::2], strict=True))[payload], count, stack[:-1]
 
 
-def random_text(rng, grammar, length):
+def _random_text(rng, grammar, length):
     """Wanders for `length` bytes and then heads for the end. None if that is far off."""
     table = grammar._automaton.table
     words, columns = table.data, table[t.COLUMNS : t.COLUMNS + 256]
@@ -87,5 +51,5 @@ def random_text(rng, grammar, length):
 
 
 def random_texts(rng, grammar, lengths):
-    texts = [random_text(rng, grammar, length) for length in lengths] if grammar else []
+    texts = [_random_text(rng, grammar, length) for length in lengths] if grammar else []
     return [text for text in texts if text is not None]
