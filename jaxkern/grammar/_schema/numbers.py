@@ -50,11 +50,13 @@ def language_of(shape: Number) -> Language:
     return language
 
 
-def texts_of(value: Fraction, shape: Number) -> list[str]:
+def texts_of(value: Fraction, shape: Number, draft: int) -> list[str]:
     """The usual ways to write the only number of a shape."""
     plain, as_float = _decimal(value), repr(float(value))
     is_exact = Fraction(as_float) == value
     if value in shape.rounded:  # Python would keep the plain digits exact, and find them unequal.
+        if shape.integer and draft == 4:  # There, no other spelling is an integer.
+            return []
         return [as_float if is_exact else f"{plain}.0"]
     is_same_parsed = value.denominator != 1 or float(value) == value
     return [plain, as_float] if is_exact and is_same_parsed and not shape.integer else [plain]

@@ -141,7 +141,7 @@ class Writer:
             if isinstance(shape, Word):
                 self.network.add_bytes(source, shape.text, target)
             elif isinstance(shape, Number) and shape.only_value is not None:
-                numerals += numbers.texts_of(shape.only_value, shape)
+                numerals += numbers.texts_of(shape.only_value, shape, self.solver.document.draft)
             elif isinstance(shape, Number):
                 self.text(numbers.language_of(shape), source, target)
             elif isinstance(shape, String) and shape.values is not None:
