@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import chain, compress
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxkern.grammar import _table
@@ -135,7 +136,7 @@ class _Builder:
                 found.add(seed)
             else:
                 reached = self.closures.get(state) or self.closure(state)
-                found.update(reached if seed == state else [seed - state + s for s in reached])
+                found.update(reached if seed == state else map((seed - state).__add__, reached))
         members = tuple(sorted(found))
         offset = self.states.get(members)
         if offset is None:
@@ -185,7 +186,7 @@ class _Builder:
 
     def expand(self, offset: int, members: tuple[Member, ...]) -> None:
         network, words, rule_end = self.network, self.words, self.rule_end
-        edges: dict[Symbols, tuple[Member, ...]] = {}
+        edges: dict[Symbols, list[Member]] = {}
         calls: list[tuple[Member, int]] = []
         read = overlap = 0
         need = NEVER
@@ -199,9 +200,9 @@ class _Builder:
                 if rule_end[target] < 0:
                     continue
                 if symbols in edges:
-                    edges[symbols] += (excess + target,)
+                    edges[symbols].append(excess + target)
                 else:
-                    edges[symbols] = (excess + target,)
+                    edges[symbols] = [excess + target]
                     overlap |= read & symbols
                     read |= symbols
             if state in network.calls:
@@ -216,9 +217,12 @@ class _Builder:
         spend(8 + 2 * len(members) + len(calls) + 2 * len(edges))
 
         if overlap:
-            edges = {block: sum(groups, ()) for block, groups in partition(edges.items())}
+            edges = {block: [*chain(*groups)] for block, groups in partition(edges.items())}
         known = self.entries.get
-        blocks = {symbols: known(moves) or self.entry_of(moves) for symbols, moves in edges.items()}
+        blocks = {
+            symbols: known(moves := tuple(targets)) or self.entry_of(moves)
+            for symbols, targets in edges.items()
+        }
         opening = self.opening_of(tuple(calls)) if calls else _NO_OPENING
         if read & opening.symbols:
             self.note_clash(members, read)
@@ -297,20 +301,21 @@ class _Builder:
     def guarded_entry(self, moves: tuple[Any, ...], members: Sequence[Member]) -> int:
         """Each move is open only up to the count that leaves room to finish after it."""
         counted, ends = self.network.counted, self.network.ends
+        max_count, rule_end = self.max_count, self.rule_end
         spend(4 + len(moves))
         bounds = []
         flag = 0
         for member in members:
             state = member & _STATE
-            bound = self.max_count[state]
+            bound = max_count[state]
             if state in counted:
                 bound -= 1
                 flag = COUNTS
-            bounds.append(UNBOUNDED if bound == ends[self.rule_end[state]] else bound)
+            bounds.append(UNBOUNDED if bound == ends[rule_end[state]] else bound)
         tightest = min(bounds)
         if tightest == UNBOUNDED:
             return self.plain_entry(moves) | flag
-        rest = tuple(move for move, bound in zip(moves, bounds, strict=True) if bound > tightest)
+        rest = tuple(compress(moves, [bound > tightest for bound in bounds]))
         beyond = self.entry_of(rest) if rest else DEAD
         if tightest < 0:
             return beyond

@@ -69,7 +69,7 @@ def measure_in(network: Network, alphabet: Alphabet) -> Distances:
 def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Distances:
     """Knuth's form of Dijkstra's algorithm, run backwards from the end of every rule."""
     size, counted = len(network.edges), network.counted
-    spend(4 * size)
+    spend(3 * size)
     usable = single_bytes | ~BYTES
     edges_into: list[list[int]] = [[] for _ in range(size)]
     for state, edges in enumerate(network.edges):

@@ -59,17 +59,31 @@ class _Machine:
                 holds[index] |= 1 << letter
         self.letters_of = dict(zip(sets, holds, strict=True))
         self.every = self.letters_of[EVERY]
-        anchors = [leaf for leaf in leaves if isinstance(leaf, Anchor)]
-        watched = [self.every, *(self.letters_of[anchor.chars] for anchor in anchors)]
+        self.anchors = [self.lettered_anchor(leaf) for leaf in leaves if isinstance(leaf, Anchor)]
+        watched = [self.every, *(anchor.chars for anchor in self.anchors)]
         self.kinds = [kind for kind, _ in _charset.partition((w, None) for w in watched)]
-        self.has_anchors = bool(anchors)
+        self.passing: dict[tuple[Letters, Letters], set[Anchor]] = {}
 
         # A node reads one of some letters, passes an anchor, or forks; then it goes to its targets.
         self.tests: list[Letters | Anchor | None] = [None]
         self.targets: list[list[int]] = [[]]
         if search:
             tree = Sequence((Repeat(EVERY, 0, None), tree))
-        self.start = self.compile(tree, _MATCH)
+        self.start = self.compile(self.lettered(tree), _MATCH)
+
+    def lettered(self, tree: Tree) -> Tree:
+        """The tree over letters. A repeat would otherwise look up a large set for every copy."""
+        match tree:
+            case int():
+                return self.letters_of[tree]
+            case Anchor():
+                return self.lettered_anchor(tree)
+            case Sequence(parts) | Choice(parts):
+                return type(tree)(tuple([self.lettered(part) for part in parts]))
+        return Repeat(self.lettered(tree.body), tree.least, tree.most)
+
+    def lettered_anchor(self, anchor: Anchor) -> Anchor:
+        return Anchor(anchor.place, self.letters_of[anchor.chars])
 
     def add(self, test: Letters | Anchor | None, *targets: int) -> int:
         self.tests.append(test)
@@ -81,9 +95,7 @@ class _Machine:
         """The node that matches `tree` and goes on to `following`."""
         spend(3)
         match tree:
-            case int():
-                return self.add(self.letters_of[tree], following)
-            case Anchor():
+            case int() | Anchor():
                 return self.add(tree, following)
             case Choice(options):
                 return self.add(None, *(self.compile(option, following) for option in options))
@@ -105,7 +117,7 @@ class _Machine:
         return node
 
     def passes(self, anchor: Anchor, before: Letters, after: Letters) -> bool:
-        watched = self.letters_of[anchor.chars]
+        watched = anchor.chars
         match anchor.place:
             case Place.START | Place.LINE_START:
                 return before == _NO_LETTER or bool(before & watched)
@@ -122,6 +134,10 @@ class _Machine:
         threads, before = state
         pending, seen = list(threads), set(threads)
         tests, targets = self.tests, self.targets
+        passing = self.passing.get((before, after))
+        if passing is None:
+            passing = {anchor for anchor in self.anchors if self.passes(anchor, before, after)}
+            self.passing[before, after] = passing
         moves = []
         for thread in pending:
             node, stage = thread >> 2, thread & 3
@@ -131,7 +147,7 @@ class _Machine:
                     if (letters := test & after) and stage != _AT_END:
                         moves.append((letters, 4 * targets[node][0] + _AT_END * stage))
                     continue
-                if not self.passes(test, before, after):
+                if test not in passing:
                     continue
                 if test.place is Place.END_OR_LAST_NEWLINE and after and stage == _FREE:
                     stage = _BEFORE_LAST
@@ -152,7 +168,7 @@ class _Machine:
                 yield letters, (frozenset(threads), kind)
 
     def language(self) -> Language:
-        start = (frozenset([4 * self.start]), _NO_LETTER if self.has_anchors else self.every)
+        start = (frozenset([4 * self.start]), _NO_LETTER if self.anchors else self.every)
         by_letters = _language.explore(start, self.follow, lambda s: self.spread(s, _NO_LETTER)[1])
         chars_of: dict[Letters, CharSet] = {}
         for letters in {letters for moves in by_letters.moves for letters, _ in moves}:

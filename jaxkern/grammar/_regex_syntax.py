@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import re
 import unicodedata
-from typing import NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from jaxkern.grammar import _charset, _unicode
 from jaxkern.grammar._charset import EVERY, CharSet
@@ -15,7 +15,7 @@ from jaxkern.grammar._limits import GrammarError, LimitError, UnenforceableError
 MAX_GROUP_DEPTH = 100
 
 
-class Place(enum.Enum):
+class Place(enum.IntEnum):
     START = enum.auto()
     END = enum.auto()
     END_OR_LAST_NEWLINE = enum.auto()
@@ -25,8 +25,7 @@ class Place(enum.Enum):
     NOT_WORD_EDGE = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Anchor:
+class Anchor(NamedTuple):
     place: Place
     chars: CharSet = 0  # What counts as part of a word, or as the end of a line.
 

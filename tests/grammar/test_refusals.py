@@ -119,6 +119,8 @@ def doubling(times):
     [
         lambda: Grammar.from_regex("(a|b)*a(a|b){40}"),
         lambda: Grammar.from_regex("(a{1000}){1000}"),
+        lambda: Grammar.from_regex(r"([\w\U0010fff0]{1000}){1000}"),
+        lambda: Grammar.from_regex(r"((|bb.\B){0,90}){90,}"),
         lambda: Grammar.from_regex("(" * 10_000 + ")" * 10_000),
         lambda: Grammar.from_regex("a{" + "9" * 5000 + "}"),
         lambda: Grammar.from_regex("(?i)" + "".join(map(from_here_on, range(0x20000, 0x28000)))),

@@ -32,10 +32,11 @@ PIECES = [
 ]
 # Syntax that jaxkern reads on purpose and `re` does not.
 EXTENSIONS = r"\\[pPz]|\(\?<\w"
-# Patterns that an oracle gets wrong. `regress` mishandles lone surrogates and repeats `\b`, and
-# under both `a` and `i`, `re` folds the case of a range that passes U+FFFF as Unicode.
+# Patterns that an oracle gets wrong. `regress` mishandles lone surrogates, repeats `\b`, reads a
+# plus sign after `\u` as a digit, and under `i` finds k and s in `[\W]`. Under both `a` and `i`,
+# `re` folds the case of a range that passes U+FFFF as Unicode.
 MISJUDGED = {
-    True: r"\\ud[89a-f]|\\[bB][*+?{]",
+    True: r"\\ud[89a-f]|\\[bB][*+?{]|\\u(\+[0-9a-fA-F]{3}|\{\+)|\(\?\w*i[\s\S]*\[(\\.|[^]\\])*\\W",
     False: r"(?s)^(?=.*\(\?\w*a)(?=.*\(\?\w*i).*-(\\U|[\U00010000-\U0010ffff])",
 }
 

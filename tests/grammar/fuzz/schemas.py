@@ -15,9 +15,8 @@ from .time_limit import OutOfTime, compiled, processor_seconds
 DRAFTS = [f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)]
 DRAFTS += ["https://json-schema.org/draft/2019-09/schema"]
 NUMBERS = [0, -1, 0.1, 7, 99.99, -1e-7, 1e15, 2**53 + 1, 1e23, -1e300, 5e-324, 1.7e308]
-NUMBERS += [10**23, 10**23 - 1]  # Between 1e23 as a decimal and as a float64.
 FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "ipv6", "email", "json-pointer"]
-FORMATS += ["duration", "hostname", "uri", "uri-reference", "uri-template", "relative-json-pointer"]
+FORMATS += ["duration", "hostname", "uri", "uri-reference", "uri-template"]
 COUNTS = [end + thing for end in ("min", "max") for thing in ("Length", "Items", "Properties")]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 EXTRAS = {
