@@ -15,15 +15,22 @@ class OutOfTime(BaseException):
 
 @contextlib.contextmanager
 def processor_seconds(seconds):
+    """An exception that lands in a callback of the garbage collector is lost, so it is raised again
+    each second, and at the end."""
+    expired = False
+
     def stop(*_):
+        nonlocal expired
+        expired = True
         raise OutOfTime(f"still running after {seconds} s of processor time")
 
     previous = signal.signal(signal.SIGPROF, stop)
-    # It repeats, because an exception that lands in a callback of the garbage collector is lost.
     signal.setitimer(signal.ITIMER_PROF, seconds, 1)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+        if expired:
+            stop()
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
