@@ -14,6 +14,8 @@ import jaxkern as jk
 from helpers import LOGIT_DTYPES, assert_same, needs_gpu, normal, pack_bits, run
 from norm.oracle import assert_norm
 from norm.support import check_gradients
+from sample.oracle import assert_distribution
+from sample.test_distribution import ROWS
 from test_bitmask import masked
 from test_splice import check_merge, check_splice
 
@@ -74,6 +76,10 @@ def test_backward(rng, x64, total, y, shape, axis):
     check_gradients(rng, shape, total, True, axis=axis, out_dtype=y)
 
 
+def test_backward_in_a_cluster(rng):
+    check_gradients(rng, (3, 20_001), "bfloat16", True)
+
+
 @pytest.mark.parametrize("row_bytes", [3, 6, 12, 24, 48])
 def test_copies(rng, row_bytes):
     hidden, embeddings = normal(rng, (2, 2, 9, row_bytes), "int8", scale=20)
@@ -101,6 +107,18 @@ def test_samplers(rng, dtype, size, settings):
     logits[0, 7] = logits[1, -1] = 60
     tokens = run("sample", partial(jk.sample, **settings), jax.random.key(0), logits)
     assert tokens.tolist() == [7, size - 1]
+
+
+@pytest.mark.parametrize(
+    "kind, top_k",
+    [("normal", 20), ("normal", 300), ("normal", 0), ("flat", 0), ("two levels", 0)],
+    ids=["shortlist", "histograms", "window", "crowded window", "misplaced window"],
+)
+@pytest.mark.parametrize("size", [5001, 20_001], ids=["block", "cluster"])
+def test_each_way_to_a_cut(rng, size, kind, top_k):
+    logits = ROWS[kind](rng, size).astype("float32")
+    log_probs = run("sample", partial(jk.log_probs, top_k=top_k, top_p=0.9), logits)
+    assert_distribution(log_probs, logits, top_k=top_k, top_p=0.9)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

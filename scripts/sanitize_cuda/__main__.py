@@ -6,6 +6,7 @@ launched. Arguments that it does not know go to pytest.
 
 import argparse
 import collections
+import functools
 import importlib.util
 import math
 import os
@@ -53,12 +54,23 @@ def demangled(names: set[str]) -> list[str]:
     return sorted(re.sub(r"jaxkern::|\(anonymous namespace\)::", "", text).splitlines())
 
 
+@functools.cache
+def tool_options(tool: str) -> str:
+    """An older initcheck takes every copy of a scalar constant of XLA's to be uninitialised."""
+    if tool == "initcheck":
+        version = subprocess.check_output(["compute-sanitizer", "--version"], text=True)
+        if int(re.findall(r"Version (\d+)", version)[0]) < 2026:
+            print("initcheck: copies are not checked, which takes compute-sanitizer 2026.1")
+            return "--check-api-memory-access no"
+    return TOOLS[tool]
+
+
 def start(tool: str, index: int, arguments: list[str], log: Path, **more: str) -> subprocess.Popen:
     command = [sys.executable, "-m", *arguments]
     if tool != "none":
         # Sanitizers that start together would compete for the default ports.
-        options = f"--tool {tool} {TOOLS[tool]} --port {20000 + 10 * index} --launch-timeout 120"
-        options += " --target-processes application-only"
+        options = f"--tool {tool} {tool_options(tool)} --port {20000 + 10 * index}"
+        options += " --launch-timeout 120 --target-processes application-only"
         options += " --show-backtrace device --print-limit 200 --error-exitcode 1"
         command = ["compute-sanitizer", *options.split(), *command]
     with log.open("w") as output:
@@ -100,7 +112,9 @@ def check(tool: str, kernels: set[str], options: argparse.Namespace, extra: list
     began = time.time()
     deadline = began + options.seconds
     logs = [folder / f"{index}.log" for index in range(options.jobs)]
-    worker = [f"{__package__}.worker", str(folder / "claims"), str(deadline), *extra]
+    megabytes = options.racecheck_megabytes if tool == "racecheck" else math.inf
+    limits = map(str, (deadline, megabytes))
+    worker = [f"{__package__}.worker", str(folder / "claims"), *limits, *extra]
     workers = [
         start(tool, index, worker, log, JAXKERN_LAUNCH_LOG=str(launches))
         for index, log in enumerate(logs)
@@ -125,10 +139,12 @@ def check(tool: str, kernels: set[str], options: argparse.Namespace, extra: list
     missed = kernels - set(launches.read_text().split())
 
     ran = len(re.findall(r"^\S+\.py::\S", text, re.M))
+    skipped = len(re.findall(r"^\S+\.py::.* SKIPPED", text, re.M))
     total = "".join(path.read_text() for path in folder.glob("claims/total")) or 0
     print(
-        f"{tool}: {'NOT CLEAN' if faults else 'clean'}; {ran} of {total} tests ran and launched "
-        f"{len(kernels) - len(missed)} of {len(kernels)} kernels in {time.time() - began:.0f} s"
+        f"{tool}: {'NOT CLEAN' if faults else 'clean'}; of {total} tests, {ran - skipped} ran and "
+        f"{skipped} were skipped; they launched {len(kernels) - len(missed)} of {len(kernels)} "
+        f"kernels in {time.time() - began:.0f} s"
     )
     for fault, count in faults.most_common(15):
         print(f"  {count} x {fault[:220]}")
@@ -144,6 +160,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 14))
     parser.add_argument(
         "--seconds", type=float, default=math.inf, help="for each tool, start no test after this"
+    )
+    parser.add_argument(
+        "--racecheck-megabytes", type=float, default=1, help="racecheck skips larger programs"
     )
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize-cuda"))
     options, extra = parser.parse_known_args()

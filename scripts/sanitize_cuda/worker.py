@@ -1,18 +1,27 @@
 """One of several pytest processes that share out the tests. Each runs under its own sanitizer.
 
-Usage: python -m scripts.sanitize_cuda.worker FOLDER DEADLINE [pytest arguments]
+Usage: python -m scripts.sanitize_cuda.worker FOLDER DEADLINE MEGABYTES [pytest arguments]
 """
 
 import itertools
+import math
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 # These launch no kernel on the GPU, or spend their time in XLA's kernels.
-IGNORED = ["tests/grammar", "tests/guide/test_vocabulary.py", "tests/mesh", "tests/test_example.py"]
+IGNORED = [
+    "tests/compare/test_meshes.py",
+    "tests/grammar",
+    "tests/guide/test_vocabulary.py",
+    "tests/mesh",
+    "tests/test_benchmarks.py",
+    "tests/test_example.py",
+]
 # One needs CUDA graphs, which are turned off, and the other 100,000 cheap launches.
 DESELECTED = ["test_in_a_cuda_graph", "leak_nothing"]
 FIRST = "tests/test_variants.py"
@@ -49,8 +58,33 @@ class Share:
         return True
 
 
+class SizeLimit:
+    """A pytest plugin that skips a test when it compiles a program with large buffers."""
+
+    def __init__(self, megabytes: float) -> None:
+        self.megabytes = megabytes
+
+    @pytest.fixture(autouse=True)
+    def _limit_size(self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+        from jax.stages import Lowered  # not before conftest.py has set XLA's flags
+
+        from benchmarks.timing import peak_bytes
+
+        compile_any = Lowered.compile
+
+        def compile_small(*args: Any, **kwargs: Any) -> Any:
+            compiled = compile_any(*args, **kwargs)
+            if peak_bytes(compiled) > self.megabytes * 1e6:
+                pytest.skip(f"over {self.megabytes} MB")
+            return compiled
+
+        if FIRST not in request.node.nodeid and self.megabytes < math.inf:
+            monkeypatch.setattr(Lowered, "compile", compile_small)
+
+
 if __name__ == "__main__":
-    folder, deadline, *arguments = sys.argv[1:]
+    folder, deadline, megabytes, *arguments = sys.argv[1:]
     options = ["-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
     options += [f"--ignore={path}" for path in IGNORED]
-    sys.exit(pytest.main([*options, *arguments], plugins=[Share(Path(folder), float(deadline))]))
+    plugins = [Share(Path(folder), float(deadline)), SizeLimit(float(megabytes))]
+    sys.exit(pytest.main([*options, *arguments], plugins=plugins))
