@@ -15,7 +15,7 @@ from jaxkern._sample import log_probs, sample
 from jaxkern._splice import merge_embeddings, splice
 from jaxkern.grammar import Grammar, GrammarError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "Grammar",
