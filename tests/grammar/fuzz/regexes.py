@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import unicodedata
 
 import regress
 
@@ -32,6 +33,8 @@ PIECES = [
 ]
 # Syntax that jaxkern reads on purpose and `re` does not.
 EXTENSIONS = r"\\[pPz]|\(\?<\w"
+# `regress` has a later Unicode than Python, so it knows characters that are unassigned here.
+USES_UNICODE_TABLES = r"\\[pP]|\(\?\w*i"
 # Patterns that an oracle gets wrong. `regress` mishandles lone surrogates, repeats `\b`, reads a
 # plus sign after `\u` as a digit, and under `i` finds k and s in `[\W]`. Under both `a` and `i`,
 # `re` folds the case of a range that passes U+FFFF as Unicode.
@@ -120,6 +123,8 @@ def check(rng, pattern, ecma):
     texts += [*SHORT_TEXTS, *ODD_LETTERS]
     texts += ["".join(rng.choices(LETTERS + pattern[:40], k=rng.randint(1, 4))) for _ in range(40)]
     texts = [text for text in texts if len(text) < 12 and not re.search("[\ud800-\udfff]", text)]
+    if ecma and re.search(USES_UNICODE_TABLES, pattern):
+        texts = [text for text in texts if "Cn" not in map(unicodedata.category, text)]
     try:
         with processor_seconds(1):
             oracle = _oracle(pattern, ecma)
