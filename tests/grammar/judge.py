@@ -26,8 +26,9 @@ def _pattern(validator, pattern, instance, schema):
 
 def _validator(schema):
     base = jsonschema.validators.validator_for(schema, _NEWEST)
+    # The draft says whether a whole float counts. The value itself may be past float64's range.
     is_integer = lambda _, x: base.TYPE_CHECKER.is_type(  # noqa: E731
-        float(x) if isinstance(x, Decimal) and x == x.to_integral() else x, "integer"
+        1.0 if isinstance(x, Decimal) and x == x.to_integral() else x, "integer"
     )
     checker = base.TYPE_CHECKER.redefine("integer", is_integer)
     keywords = {"pattern": _pattern}
