@@ -80,10 +80,19 @@ class HostRow {
       uint32_t places[kRun], measures[kRun];
 #pragma omp simd
       for (int i = 0; i < kRun; ++i) {
+        // A choice would become a branch around the measure, which then would not vectorise.
+        const uint32_t if_inside = -uint32_t{range.Contains(run[i])};
         places[i] = range.Contains(run[i]) ? range.BinOf(run[i]) : i;
-        measures[i] = range.Contains(run[i]) ? measure(run[i], first + i) : 0;
+        measures[i] = measure(run[i], first + i) & if_inside;
       }
-      for (int i = 0; i < kRun; ++i) bins[places[i]] += measures[i];
+      // Additions to one bin wait for each other, so a run of ties is summed first.
+      uint32_t differences = 0, sum = 0;
+      for (int i = 0; i < kRun; ++i) differences |= places[i] ^ places[0], sum += measures[i];
+      if (differences == 0) {
+        bins[places[0]] += sum;
+      } else {
+        for (int i = 0; i < kRun; ++i) bins[places[i]] += measures[i];
+      }
     }
     FoundBin found{kBins - 1, 0};
     while (found.bin >= 0 && found.above + bins[found.bin] < target)
