@@ -28,23 +28,50 @@ template <typename A>
   });
 }
 
-// Σ dy * n and Σ dy over one part, bound for its [2, width] of the workspace.
-template <typename A>
-struct PartSums {
-  explicit PartSums(int64_t width) : width(width), weight(width), bias(width) {}
+// Each group's tiles fall into parts of nearly equal length.
+struct Parts {
+  int64_t tiles_in_group;
+  int64_t in_group;
 
-  void StoreTo(A* workspace) {
-    const Scratch<A> totals(width);
+  int64_t FirstTile(int64_t part) const { return part * tiles_in_group / in_group; }
+};
+
+// Σ dy * n and Σ dy over consecutive parts, each bound for its [2, width] of the workspace.
+template <typename A>
+class PartSums {
+ public:
+  PartSums(const NormBackwardParams& params, Parts parts, int64_t first_part)
+      : weight(params.gradients.weight ? params.shape.width : 0),
+        bias(params.gradients.bias ? params.shape.width : 0),
+        workspace_(static_cast<A*>(params.gradients.workspace)),
+        width_(params.shape.width),
+        parts_(parts),
+        part_(first_part),
+        end_(workspace_ ? parts.FirstTile(first_part + 1) : INT64_MAX),
+        totals_(std::max(weight.columns(), bias.columns())) {}
+
+  int64_t end_of_part() const { return end_; }
+
+  // To be called when the tiles before `tile` have been added.
+  void Reach(int64_t tile) {
+    if (tile < end_) return;
+    A *to = workspace_ + 2 * part_ * width_, *totals = totals_.Line();
     for (ColumnSums<A>* sums : {&weight, &bias}) {
-      A* values = totals.Line();
-      sums->Take(values, [](A sum) { return sum; });
-      StoreValues(workspace, {0, width}, [=](int64_t i) { return values[i]; });
-      workspace += width;
+      sums->Take(totals, [](A sum) { return sum; });
+      StoreValues(to, {0, sums->columns()}, [=](int64_t i) { return totals[i]; });
+      to += width_;
     }
+    end_ = parts_.FirstTile(++part_ + 1);
   }
 
-  const int64_t width;
-  ColumnSums<A> weight, bias;
+  ColumnSums<A> weight, bias;  // with no columns if that gradient is not wanted
+
+ private:
+  A* const workspace_;
+  const int64_t width_;
+  const Parts parts_;
+  int64_t part_, end_;
+  const Scratch<A> totals_;
 };
 
 // `normalised` as the weight multiplied it, in `spare` if that differs.
@@ -58,48 +85,63 @@ const A* AsWeighted(DType round_to, int64_t count, const A* normalised, A* spare
 
 template <typename A>
 void DifferentiateRows(const NormBackwardParams& params, int64_t begin, int64_t end,
-                       PartSums<A>* sums) {
+                       PartSums<A>& sums) {
+  // Loads and arithmetic alternate this often, so that the prefetches of one overlap the other.
+  constexpr int64_t kPiece = 512;
   const NormOptions<A> options = params.options.As<A>();
-  const int64_t width = params.shape.width, batch = RowsPerBatch(width);
+  const int64_t width = params.shape.width, batch = RowsPerBatch(width, kPiece);
   const auto* saved = static_cast<const Statistics<A>*>(params.statistics);
   auto weights = WideParameter<A>::Weight(params.weight, params.weight_type, width, options);
-  const Scratch<A> values(width, batch), gradients(width, batch), spare(width);
-  A means[kMaxBatch] = {}, slopes[kMaxBatch];
+  const Scratch<A> values(width, batch), gradients(width, batch), spare(kPiece);
 
-  for (int64_t first = begin; first < end; first += batch) {
-    const int64_t rows = std::min(batch, end - first);
-    ForEachRowSpan(first, rows, width, [&](const Span& span, int64_t k) {
-      LoadValues(params.sum, params.sum_type, span, values.Line(k));
-      LoadValues(params.dy, params.y_type, span, gradients.Line(k));
-    });
-    for (int64_t k = 0; k < rows; ++k) {
-      A *n = values.Line(k), *g = gradients.Line(k);
-      const A mean = saved[first + k].mean, inverse = saved[first + k].inverse_deviation;
-      ForEachPadded(width, [=](int64_t i) { n[i] = (n[i] - mean) * inverse; });
-      if (sums) {
-        const A* weighted = AsWeighted(options.round_to, width, n, spare.Line());
-        sums->weight.Add(width, [=](int64_t i) { return g[i] * weighted[i]; });
-        sums->bias.Add(width, [=](int64_t i) { return g[i]; });
+  for (int64_t first = begin, rows; first < end; first += rows) {
+    rows = std::min({batch, end - first, sums.end_of_part() - first});
+    double gradient_sums[kMaxBatch] = {}, projections[kMaxBatch] = {};
+    for (int64_t at = 0; at < width; at += kPiece) {
+      const int64_t count = std::min(kPiece, width - at);
+      ForEachRowSpan(first * width + at, rows, count, [&](const Span& span, int64_t k) {
+        LoadValues(params.sum, params.sum_type, span, values.Line(k) + at);
+        LoadValues(params.dy, params.y_type, span, gradients.Line(k) + at);
+      });
+      for (int64_t k = 0; k < rows; ++k) {
+        A *n = values.Line(k) + at, *dy = gradients.Line(k) + at;
+        const A* weight = weights.For(first + k) + at;
+        projections[k] += SumOf<A>(count, [=, statistics = saved[first + k]](int64_t i) {
+          n[i] = statistics.Normalise(n[i]);
+          return dy[i] * weight[i] * n[i];
+        });
+        if (options.center)
+          gradient_sums[k] += SumOf<A>(count, [=](int64_t i) { return dy[i] * weight[i]; });
+        if (params.gradients.weight) {
+          const A* weighted = AsWeighted(options.round_to, count, n, spare.Line());
+          sums.weight.AddPiece(at, count, [=](int64_t i) { return dy[i] * weighted[i]; });
+        }
+        if (params.gradients.bias) sums.bias.AddPiece(at, count, [=](int64_t i) { return dy[i]; });
+        if (at + count == width) sums.weight.EndTerm(), sums.bias.EndTerm();
       }
-      const A* weight = weights.For(first + k);
-      ForEachPadded(width, [=](int64_t i) { g[i] *= weight[i]; });
-      if (options.center) means[k] = options.Mean(SumOf<A>(width, [=](int64_t i) { return g[i]; }));
-      slopes[k] = options.Mean(SumOf<A>(width, [=](int64_t i) { return g[i] * n[i]; }));
     }
-    for (int64_t k = 0; k < rows; ++k) {
-      A *n = values.Line(k), *g = gradients.Line(k);
-      const A mean = means[k], slope = slopes[k], inverse = saved[first + k].inverse_deviation;
-      ForEachPadded(width, [=](int64_t i) { g[i] = (g[i] - mean - n[i] * slope) * inverse; });
+    sums.Reach(first + rows);
+
+    for (int64_t at = 0; at < width; at += kPiece) {
+      const int64_t count = std::min(kPiece, width - at);
+      for (int64_t k = 0; k < rows; ++k) {
+        A *n = values.Line(k) + at, *dy = gradients.Line(k) + at;
+        const A* weight = weights.For(first + k) + at;
+        const A mean = options.Mean(gradient_sums[k]), slope = options.Mean(projections[k]);
+        ForEachPadded(count, [=, statistics = saved[first + k]](int64_t i) {
+          dy[i] = statistics.SumGradient(dy[i] * weight[i], n[i], mean, slope);
+        });
+      }
+      ForEachRowSpan(first * width + at, rows, count, [&](const Span& span, int64_t k) {
+        StoreGradients(params, span, gradients.Line(k) + at, values.Line(k) + at);
+      });
     }
-    ForEachRowSpan(first, rows, width, [&](const Span& span, int64_t k) {
-      StoreGradients(params, span, gradients.Line(k), values.Line(k));
-    });
   }
 }
 
 template <typename A>
 void DifferentiateTiles(const NormBackwardParams& params, int64_t begin, int64_t end,
-                        PartSums<A>* sums) {
+                        PartSums<A>& sums) {
   const NormOptions<A> options = params.options.As<A>();
   const int64_t width = params.shape.width;
   const Tiling tiling(params.shape);
@@ -110,6 +152,7 @@ void DifferentiateTiles(const NormBackwardParams& params, int64_t begin, int64_t
   A *centres = per_column.Line(0), *inverses = per_column.Line(1);
   A *means = per_column.Line(2), *slopes = per_column.Line(3);
   Fill(centres, 4 * Padded(tiling.columns()), 0);
+  const auto statistics = [=](int64_t i) { return Statistics<A>{centres[i], inverses[i]}; };
 
   for (int64_t index = begin; index < end; ++index) {
     const Tile tile = tiling[index];
@@ -120,47 +163,50 @@ void DifferentiateTiles(const NormBackwardParams& params, int64_t begin, int64_t
     }
     const A* weight = weights.For(tile.row);
     for (int64_t line = 0; line < width; ++line) {
-      A *n = values.Line(line), *g = gradients.Line(line);
+      A *n = values.Line(line), *dy = gradients.Line(line);
       LoadValues(params.sum, params.sum_type, tile.Line(line), n);
-      LoadValues(params.dy, params.y_type, tile.Line(line), g);
-      ForEachPadded(columns, [=](int64_t i) { n[i] = (n[i] - centres[i]) * inverses[i]; });
-      if (sums) {
-        const A* weighted = AsWeighted(options.round_to, columns, n, spare.Line());
-        sums->weight.run()[PlaceOf(line)] +=
-            SumOf<A>(columns, [=](int64_t i) { return g[i] * weighted[i]; });
-        sums->bias.run()[PlaceOf(line)] += SumOf<A>(columns, [=](int64_t i) { return g[i]; });
-      }
+      LoadValues(params.dy, params.y_type, tile.Line(line), dy);
       const A factor = weight[PlaceOf(line)];
-      ForEachPadded(columns, [=](int64_t i) { g[i] *= factor; });
-      if (options.center) gradient_sums.Add(columns, [=](int64_t i) { return g[i]; });
-      projections.Add(columns, [=](int64_t i) { return g[i] * n[i]; });
+      projections.Add(columns, [=](int64_t i) {
+        n[i] = statistics(i).Normalise(n[i]);
+        return dy[i] * factor * n[i];
+      });
+      if (options.center) gradient_sums.Add(columns, [=](int64_t i) { return dy[i] * factor; });
+      if (params.gradients.weight) {
+        const A* weighted = AsWeighted(options.round_to, columns, n, spare.Line());
+        sums.weight.run()[PlaceOf(line)] +=
+            SumOf<A>(columns, [=](int64_t i) { return dy[i] * weighted[i]; });
+      }
+      if (params.gradients.bias)
+        sums.bias.run()[PlaceOf(line)] += SumOf<A>(columns, [=](int64_t i) { return dy[i]; });
     }
-    if (sums) sums->weight.EndTerm(), sums->bias.EndTerm();
+    sums.weight.EndTerm(), sums.bias.EndTerm();
+    sums.Reach(index + 1);
     const auto mean_of = [=](A sum) { return options.Mean(sum); };
     gradient_sums.Take(means, mean_of);
     projections.Take(slopes, mean_of);
 
     for (int64_t line = 0; line < width; ++line) {
-      A *n = values.Line(line), *g = gradients.Line(line);
-      ForEachPadded(columns,
-                    [=](int64_t i) { g[i] = (g[i] - means[i] - n[i] * slopes[i]) * inverses[i]; });
-      StoreGradients(params, tile.Line(line), g, n);
+      A *n = values.Line(line), *dy = gradients.Line(line);
+      ForEachPadded(columns, [=, factor = weight[PlaceOf(line)]](int64_t i) {
+        dy[i] = statistics(i).SumGradient(dy[i] * factor, n[i], means[i], slopes[i]);
+      });
+      StoreGradients(params, tile.Line(line), dy, n);
     }
   }
 }
 
-// `workspace` is that of the part, or null if no parameter gradient is wanted.
+// One task's parts share their scratch memory, whose page faults would cost as much as a part.
 template <typename A>
-[[gnu::noinline]] void Differentiate(const NormBackwardParams& params, int64_t begin, int64_t end,
-                                     A* workspace) {
+[[gnu::noinline]] void Differentiate(const NormBackwardParams& params, Parts parts, int64_t begin,
+                                     int64_t end) {
   Vectorized([&] {
-    PartSums<A> sums(workspace ? params.shape.width : 0);
+    PartSums<A> sums(params, parts, begin);
     if (params.shape.inner == 1) {
-      DifferentiateRows(params, begin, end, workspace ? &sums : nullptr);
+      DifferentiateRows(params, parts.FirstTile(begin), parts.FirstTile(end), sums);
     } else {
-      DifferentiateTiles(params, begin, end, workspace ? &sums : nullptr);
+      DifferentiateTiles(params, parts.FirstTile(begin), parts.FirstTile(end), sums);
     }
-    if (workspace) sums.StoreTo(workspace);
   });
 }
 
@@ -198,11 +244,11 @@ void Backward(const Workers& workers, const NormBackwardParams& params) {
   const ParameterGradients& gradients = params.gradients;
   const Tiling tiling(params.shape);
   const int64_t width = params.shape.width, tile_bytes = 4 * sizeof(A) * width * tiling.columns();
-  if (!gradients.workspace) {
-    return ParallelFor(workers, tiling.size(), tile_bytes, [&](int64_t begin, int64_t end) {
-      Differentiate<A>(params, begin, end, nullptr);
-    });
-  }
+  const auto run = [&](int64_t groups, Parts parts) {
+    ParallelFor(workers, groups * parts.in_group, tile_bytes * parts.FirstTile(1),
+                [&](int64_t begin, int64_t end) { Differentiate<A>(params, parts, begin, end); });
+  };
+  if (!gradients.workspace) return run(tiling.size(), {1, 1});
 
   // The parts follow from the shape alone, so the sums do not depend on the number of threads.
   // Each is long enough to be worth a task, and to read much more than it leaves in the workspace.
@@ -211,13 +257,7 @@ void Backward(const Workers& workers, const NormBackwardParams& params) {
   const int64_t min_tiles =
       std::max(CeilDiv(kMinTaskBytes, tile_bytes), CeilDiv(kMinVectors, tiling.columns()));
   const int64_t parts = std::min({gradients.parts, kMaxParts, CeilDiv(per_group, min_tiles)});
-  ParallelFor(workers, gradients.groups * parts, tile_bytes * per_group / parts,
-              [&](int64_t begin, int64_t end) {
-                for (int64_t part = begin; part < end; ++part) {
-                  Differentiate(params, part * per_group / parts, (part + 1) * per_group / parts,
-                                static_cast<A*>(gradients.workspace) + part * 2 * width);
-                }
-              });
+  run(gradients.groups, {per_group, parts});
   FinishParameters<A>(workers, params, parts);
 }
 

@@ -66,7 +66,7 @@ using SumLoader = void (*)(const NormParams&, const Span&, A*);
 template <typename A>
 void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begin, int64_t end) {
   const NormOptions<A> options = params.options.As<A>();
-  const int64_t width = params.shape.width, batch = RowsPerBatch(width);
+  const int64_t width = params.shape.width, batch = RowsPerBatch(width, 2048);
   auto weights = WideParameter<A>::Weight(params.weight, params.parameter_type, width, options);
   auto biases = WideParameter<A>::Bias(params.bias, params.parameter_type, width, options);
   const Scratch<A> scratch(width, batch);
@@ -74,7 +74,7 @@ void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begi
   auto* saved = static_cast<Statistics<A>*>(params.statistics);
   for (int64_t first = begin; first < end; first += batch) {
     const int64_t rows = std::min(batch, end - first);
-    ForEachRowSpan(first, rows, width,
+    ForEachRowSpan(first * width, rows, width,
                    [&](const Span& span, int64_t k) { load_sum(params, span, scratch.Line(k)); });
     for (int64_t k = 0; options.center && k < rows; ++k) {
       const A* values = scratch.Line(k);

@@ -9,15 +9,15 @@ namespace jaxkern {
 // Narrow rows go through each stage in batches, so that their latencies overlap.
 constexpr int kMaxBatch = 16;
 
-inline int64_t RowsPerBatch(int64_t width) {
-  return std::clamp<int64_t>(2048 / Padded(width), 1, kMaxBatch);
+inline int64_t RowsPerBatch(int64_t width, int64_t elements) {
+  return std::clamp<int64_t>(elements / Padded(width), 1, kMaxBatch);
 }
 
-// Calls load(span, k) so as to fill the scratch lines from k on with these rows.
+// Calls load(span, k) so as to fill the scratch lines from k on with the rows that start at `at`.
 template <typename F>
-void ForEachRowSpan(int64_t first, int64_t rows, int64_t width, const F& load) {
+void ForEachRowSpan(int64_t at, int64_t rows, int64_t width, const F& load) {
   const int64_t together = width == Padded(width) ? rows : 1;
-  for (int64_t k = 0; k < rows; k += together) load(Span{(first + k) * width, together * width}, k);
+  for (int64_t k = 0; k < rows; k += together) load(Span{at + k * width, together * width}, k);
 }
 
 // Some columns of one row's [width, inner].
@@ -71,13 +71,19 @@ class ColumnSums {
     Fill(totals_.Line(), columns, 0);
   }
 
+  int64_t columns() const { return columns_; }
+
   template <typename F>
   void Add(int64_t columns, const F term) {
-    ForEachPadded(columns, [=, run = run_.Line()](int64_t i) { run[i] += term(i); });
+    AddPiece(0, columns, term);
     EndTerm();
   }
 
   // For a term that is added in pieces.
+  template <typename F>
+  void AddPiece(int64_t first, int64_t columns, const F term) {
+    ForEachPadded(columns, [=, run = run_.Line() + first](int64_t i) { run[i] += term(i); });
+  }
   A* run() const { return run_.Line(); }
   void EndTerm() {
     if (++terms_ == kShortRun) EndRun();
