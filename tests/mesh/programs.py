@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AxisType, NamedSharding
 
 _COLLECTIVE = (
-    r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
+    r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-done)?\("
 )
 
 
@@ -19,7 +19,7 @@ class Collective(NamedTuple):
 
 
 def collectives_in(compiled):
-    """One for each array that a device receives."""
+    """One for each array that a device receives. A `-start` would list its operands too."""
     return [
         Collective(kind, dtype, math.prod(int(n) for n in re.findall(r"\d+", shape)))
         for results, kind in re.findall(_COLLECTIVE, compiled.as_text())
