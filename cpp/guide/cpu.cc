@@ -45,7 +45,7 @@ void RunOnCpu(const Workers& workers, const AdvanceParams& params) {
   ParallelFor(workers, params.in.row_count, kAdvanceCost, [&](int64_t begin, int64_t end) {
     Frame scratch[kMaxDepth];
     for (int64_t row = begin; row < end; ++row) {
-      params.advanced[row] = params.in.rows[row];
+      if (params.advanced != params.in.rows) params.advanced[row] = params.in.rows[row];
       const RowGuide guide(params.in, row, scratch);
       guide.Advance(guide.tokens().Describe(params.tokens[row]), params.advanced[row]);
     }

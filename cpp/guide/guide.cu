@@ -31,6 +31,16 @@ __device__ void Allow(const BitmaskParams& params, int64_t row, uint32_t token) 
   atomicOr(mask + token / kTokensPerWord, 1u << token % kTokensPerWord);
 }
 
+// Asks for the start of the row's table, which is all of most tables. A walk's loads wait for each
+// other, and would otherwise each go to memory.
+__device__ void PrefetchTable([[maybe_unused]] const Table& table) {
+#if __CUDA_ARCH__ >= 900
+  constexpr uint32_t kMostWords = 16 << 10;
+  const uint32_t words = Min(table[kLength] | 3, Min(table.last, kMostWords - 1)) + 1;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(table.words), "r"(4 * words));
+#endif
+}
+
 // Each thread tries one bucket, and its warp then lists the runs of those that pass.
 __device__ void ListRuns(const BitmaskParams& params, int64_t row, const RowGuide& guide) {
   __shared__ uint32_t listed;
@@ -82,12 +92,14 @@ __device__ void SettleWords(const BitmaskParams& params, int64_t row, const RowG
 __global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
     PlanMasks(BitmaskParams params) {
   Frame scratch[kMaxDepth];
+  AwaitPreviousKernel();
   AdmitNextKernel();
   const int64_t row = blockIdx.x;
   const RowGuide guide(params.in, row, scratch);
   if (blockIdx.y == 0) {
     ListRuns(params, row, guide);
   } else {
+    if (blockIdx.y == 1 && threadIdx.x == 0) PrefetchTable(guide.table());
     SettleWords(params, row, guide, (blockIdx.y - 1) * kPlanWords);
   }
 }
@@ -125,21 +137,25 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
   }
 }
 
-// A warp copies a row, and then its first lane walks the token.
+// A warp copies a row, unless it is updated in place, and then its first lane walks the token.
 __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
   __shared__ Frame scratch[kMaxDepth];
+  AwaitPreviousKernel();
   const int64_t row = blockIdx.x;
   const uint32_t token = params.tokens[row];
   const RowGuide guide(params.in, row, scratch);
   const Token facts = guide.tokens().Describe(token);
-  const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
-  auto* to = reinterpret_cast<uint4*>(params.advanced + row);
-  constexpr uint32_t kPacks = sizeof(Row) / sizeof(uint4);
-  static_assert(kWarpSize <= kPacks && kPacks <= 2 * kWarpSize);
-  const uint32_t second = Min(threadIdx.x + kWarpSize, kPacks - 1);
-  const uint4 packs[] = {Load<uint4>(from + threadIdx.x), Load<uint4>(from + second)};
-  to[threadIdx.x] = packs[0];
-  to[second] = packs[1];
+  if (threadIdx.x == 0) PrefetchTable(guide.table());
+  if (params.advanced != params.in.rows) {
+    const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
+    auto* to = reinterpret_cast<uint4*>(params.advanced + row);
+    constexpr uint32_t kPacks = sizeof(Row) / sizeof(uint4);
+    static_assert(kWarpSize <= kPacks && kPacks <= 2 * kWarpSize);
+    const uint32_t second = Min(threadIdx.x + kWarpSize, kPacks - 1);
+    const uint4 packs[] = {from[threadIdx.x], from[second]};
+    to[threadIdx.x] = packs[0];
+    to[second] = packs[1];
+  }
   __syncwarp();
   if (threadIdx.x == 0) guide.Advance(facts, params.advanced[row]);
 }
@@ -153,14 +169,16 @@ unsigned RowBlocks(const Operands& in) {
 
 void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
   const dim3 plan(RowBlocks(params.in), 1 + CeilDiv(params.in.sizes.mask_words, kPlanWords));
-  Launch(PlanMasks, {plan, kPlanThreads}, stream, params);
+  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads, .starts_early = true}, stream,
+         params);
   const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
   const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
   Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .starts_early = true}, stream, params);
 }
 
 void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
-  Launch(AdvanceRows, {RowBlocks(params.in), kWarpSize}, stream, params);
+  Launch(AdvanceRows, {.blocks = RowBlocks(params.in), .threads = kWarpSize, .starts_early = true},
+         stream, params);
 }
 
 }  // namespace jaxkern::guide

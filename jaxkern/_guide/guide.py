@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
@@ -53,6 +54,8 @@ _advance = Kernel(
     gathered=range(len(_CORE_RANKS)),
     attributes=lambda **params: {},
 )
+# This spares a loop the copy of its state, unless the old state is still needed.
+_advance_in_place = dataclasses.replace(_advance, in_place={0: 0})
 
 
 @jax.tree_util.register_pytree_node_class
@@ -166,9 +169,9 @@ class Guide:
         tokens = _per_row(
             "Guide.advance", "tokens", _indices("Guide.advance", "tokens", tokens), rows
         )
-        (advanced,) = self._call(_advance, words, tokens)
         if where is True:
-            return GuideState(advanced)
+            return GuideState(*self._call(_advance_in_place, words, tokens))
+        (advanced,) = self._call(_advance, words, tokens)
         return _select("Guide.advance", where, advanced, words)
 
     def reset(
