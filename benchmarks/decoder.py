@@ -112,7 +112,7 @@ def main(tokenizer: Path | None = None) -> None:
             if guide is not None:
                 of_batch[GUIDED] = pool.submit(compiled, batch, jk, guide)
 
-    title = f"Top-p {TOP_P}, the median of {rounds} loops of {steps} steps, {config}"
+    title = f"Top-p {TOP_P}, the mean of {rounds} loops of {steps} steps, {config}"
     table = Table(title, "program", "batch", "tokens a second", "µs a step", "speed-up")
     added = {}
     for batch, of_batch in loops.items():
@@ -120,9 +120,10 @@ def main(tokenizer: Path | None = None) -> None:
             name: of_batch[name].result() for name in (PLAIN, OURS, GUIDED) if name in of_batch
         }
         times = _step_times(ready, caches[batch], rounds)
-        medians = {name: statistics.median(found) for name, found in times.items()}
-        for name, step in medians.items():
-            table.row(name, str(batch), batch * 1e6 / step, step, medians[PLAIN] / step)
+        # If the GPU changes pace during the run, medians can fall on either side of that.
+        means = {name: statistics.mean(found) for name, found in times.items()}
+        for name, step in means.items():
+            table.row(name, str(batch), batch * 1e6 / step, step, means[PLAIN] / step)
         if guide is not None:
             added[batch] = np.subtract(times[GUIDED], times[OURS])
     if guide is None:
