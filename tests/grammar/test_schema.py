@@ -287,6 +287,8 @@ def test_undeclared_keys():
 def test_a_repeated_key_cannot_undo_what_the_schema_needs():
     schema = {"type": "object", "not": {"additionalProperties": INTEGER}}
     check(Grammar.from_json_schema(schema), ['{"x":1,"x":""}'], ['{"x":"","x":1}'])
+    schema["allOf"] = [{"not": {"additionalProperties": {"type": "string"}}}]
+    check(Grammar.from_json_schema(schema), ['{"x":null}'], ['{"x":"","x":1}', '{"x":1,"x":""}'])
     schema = {"properties": {"a": {}}, "minProperties": 2}
     check(
         Grammar.from_json_schema(schema, extra_properties=True),
