@@ -23,7 +23,7 @@ def read(tokenizer: Any) -> Tokens:
         return Tokens(_from_config(_load_file, tokenizer, os.fspath(tokenizer)), None)
     if hasattr(tokenizer, "all_special_ids"):
         return _from_transformers(tokenizer)
-    if hasattr(tokenizer, "to_str"):
+    if hasattr(tokenizer, "to_str") or _is_compiled(tokenizer):
         return Tokens(_from_config(_describe, tokenizer, "the tokenizer"), None)
     if hasattr(tokenizer, "decode_single_token_bytes"):
         return _from_tiktoken(tokenizer)
@@ -90,9 +90,18 @@ def _load_file(path: str | os.PathLike[str]) -> Any:
         raise
 
 
+def _is_compiled(tokenizer: Any) -> bool:
+    """From release 1.0, `tokenizers` encodes with such an object and not with a `Tokenizer`."""
+    return type(tokenizer).__name__ == "CompiledTokenizer"
+
+
 def _describe(tokenizer: Any) -> Any:
     """The parts of a `tokenizers` object's tokenizer.json that say what its tokens are."""
-    if type(tokenizer.model).__name__ != "BPE" or tokenizer.decoder is None:
+    if _is_compiled(tokenizer):
+        _, (document,) = tokenizer.__reduce__()  # Nothing else shows its decoder.
+        return json.loads(document)
+    is_bpe = type(tokenizer.model).__name__ == "BPE"
+    if not is_bpe or tokenizer.decoder is None or not hasattr(tokenizer, "get_vocab"):
         return json.loads(tokenizer.to_str())
     # Writing out and parsing the merges would double the time that a vocabulary takes.
     return {

@@ -44,6 +44,21 @@ def test_a_file_reads_the_same_with_a_byte_order_mark_and_crlf(byte_level, tmp_p
         Vocabulary.from_tokenizer(path)
 
 
+def test_the_objects_of_tokenizers_1(byte_level):
+    """They are imitated, since transformers cannot be installed beside that release."""
+
+    class Tokenizer:
+        model, decoder, to_str = byte_level.model, byte_level.decoder, byte_level.to_str
+
+    class CompiledTokenizer:
+        def __reduce__(self):
+            return None, (byte_level.to_str().encode(),)
+
+    expected = Vocabulary.from_tokenizer(byte_level, stop_tokens=0)
+    assert Vocabulary.from_tokenizer(Tokenizer(), stop_tokens=0) == expected
+    assert Vocabulary.from_tokenizer(CompiledTokenizer(), stop_tokens=0) == expected
+
+
 def test_transformers(byte_level):
     transformers = pytest.importorskip("transformers")
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level, eos_token="<end>")
