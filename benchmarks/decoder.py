@@ -129,7 +129,7 @@ def main(tokenizer: Path | None = None) -> None:
     if guide is None:
         print("\nThe schema's rows need a tokenizer in --data")
         return
-    columns = "batch", "median", "lower quartile", "upper quartile"
+    columns = "batch", "median", "lower quartile", "upper quartile", "least", "most"
     table = Table("Microseconds that the schema adds to a step, between paired loops", *columns)
     for batch, differences in added.items():
-        table.row(str(batch), *np.percentile(differences, [50, 25, 75]))
+        table.row(str(batch), *np.percentile(differences, [50, 25, 75, 0, 100]))
