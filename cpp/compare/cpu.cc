@@ -1,48 +1,69 @@
-// Both operands are read a chunk at a time into the type they are compared in, so one loop serves
-// every pair of dtypes and every broadcast.
+// A block that host_dense.h does not settle is read into the type it is compared in, so one loop
+// serves every pair of dtypes and every broadcast.
 #include "common/cpu.h"
 
 #include <mutex>
 
 #include "compare/compare.h"
+#include "compare/host_dense.h"
 
 namespace jaxkern {
 namespace {
 
-constexpr int kChunkSize = 1024;
 constexpr int kTypicalPairBytes = 8;
 
 // Elements [first, first + count) of a pair's broadcast shape, in row-major order.
-struct Chunk {
+struct Block {
   const Pair& pair;
   const BroadcastAxes& axes;
   int64_t element;
   int64_t first;
   int count;
 
+  bool IsDense() const { return axes.rank == 1 && axes.strides[0].a && axes.strides[0].b; }
+
   // A cheap way past integers that need no closer look.
   bool HasEqualBytes() const {
-    if (pair.a_type != pair.b_type || axes.rank > 1) return false;
-    if (!axes.strides[0].a || !axes.strides[0].b) return false;
+    if (pair.a_type != pair.b_type || !IsDense()) return false;
     const int64_t bytes = SizeOf(pair.a_type);
     return std::memcmp(pair.a.For(element) + first * bytes, pair.b.For(element) + first * bytes,
                        count * bytes) == 0;
   }
 };
 
+template <typename T, typename A>
+constexpr bool kWidensTo = !std::is_integral_v<T> && std::is_same_v<Arithmetic<T>, A>;
+
+// Calls visit(a, b) with the block's elements in place, if it is a whole block of dense floats.
+template <typename A, typename F>
+void VisitDenseFloats(const Block& block, const F& visit) {
+  if (block.count < kComparedBlock || !block.IsDense()) return;
+  const Pair& pair = block.pair;
+  VisitElement(pair.a_type, [&]<typename X>(X) {
+    if constexpr (kWidensTo<X, A>) {
+      VisitElement(pair.b_type, [&]<typename Y>(Y) {
+        if constexpr (kWidensTo<Y, A>) {
+          visit(reinterpret_cast<const X*>(pair.a.For(block.element)) + block.first,
+                reinterpret_cast<const Y*>(pair.b.For(block.element)) + block.first);
+        }
+      });
+    }
+  });
+}
+
 // One operand's values: in place if it has them as they are, and otherwise in `buffer`.
 template <typename Value>
-[[gnu::noinline]] const Value* Read(const Chunk& chunk, const char* data, Element type,
+[[gnu::noinline]] const Value* Read(const Block& block, const char* data, Element type,
                                     int64_t Offsets::* side, Value* buffer) {
-  const BroadcastAxes& axes = chunk.axes;
+  const BroadcastAxes& axes = block.axes;
   const bool repeats = axes.strides[0].*side == 0;
   const Value* values = buffer;
   const auto read = [&]<typename T>(T) {
     const T* elements = reinterpret_cast<const T*>(data);
     if constexpr (std::is_same_v<T, Value>) {
-      if (axes.rank == 1 && !repeats) return void(values = elements + chunk.first);
+      if (axes.rank == 1 && !repeats) return void(values = elements + block.first);
     }
-    ForEachRowPiece(chunk.first, chunk.first + chunk.count, axes.sizes[0],
+    ForEachRowPiece(block.first, block.first + block.count, axes.sizes[0],
                     [&](int64_t line, int64_t first, int64_t last) {
                       const T* __restrict from = elements + axes.LineStart(line).*side;
                       if (repeats) {
@@ -58,17 +79,17 @@ template <typename Value>
   return values;
 }
 
-// Calls visit(a, b) with the chunk's values, unless they are integers and plainly equal.
+// Calls visit(a, b) with the block's values, unless they are integers and plainly equal.
 template <typename A, typename F>
-void VisitValues(const Chunk& chunk, const F& visit) {
-  const Pair& pair = chunk.pair;
+void VisitValues(const Block& block, const F& visit) {
+  const Pair& pair = block.pair;
   const auto read = [&]<typename Value>(Value) {
-    alignas(64) Value a[kChunkSize], b[kChunkSize];
-    visit(Read(chunk, pair.a.For(chunk.element), pair.a_type, &Offsets::a, a),
-          Read(chunk, pair.b.For(chunk.element), pair.b_type, &Offsets::b, b));
+    alignas(64) Value a[kComparedBlock], b[kComparedBlock];
+    visit(Read(block, pair.a.For(block.element), pair.a_type, &Offsets::a, a),
+          Read(block, pair.b.For(block.element), pair.b_type, &Offsets::b, b));
   };
   if (!pair.IsExact()) return read(A{});
-  if (!chunk.HasEqualBytes()) read(Whole<A>{});
+  if (!block.HasEqualBytes()) read(Whole<A>{});
 }
 
 template <typename A, typename Value>
@@ -78,13 +99,25 @@ int CountMismatches(const Tolerance<A> tolerance, const Value* a, const Value* b
   return mismatches;
 }
 
-// `summary` covers earlier elements than the chunk's.
+template <typename A>
+bool Accepts(const Tolerance<A> tolerance, const Block& block) {
+  std::optional<bool> accepted;
+  VisitDenseFloats<A>(
+      block, [&](const auto* a, const auto* b) { accepted = AcceptsDenseBlock(tolerance, a, b); });
+  if (accepted) return *accepted;
+  VisitValues<A>(block, [&](const auto* a, const auto* b) {
+    accepted = CountMismatches(tolerance, a, b, block.count) == 0;
+  });
+  return accepted.value_or(true);  // equal integers are not visited
+}
+
+// `summary` covers earlier elements than the block's.
 template <typename A, typename Value>
-void Summarise(const Tolerance<A> tolerance, const Value* a, const Value* b, const Chunk& chunk,
-               Summary<A>& summary) {
+void MergeValues(const Tolerance<A> tolerance, const Value* a, const Value* b, const Block& block,
+                 Summary<A>& summary) {
   // GCC vectorises the measuring and the reducing only if they are apart.
-  alignas(64) A errors[kChunkSize], relatives[kChunkSize], excesses[kChunkSize];
-  const int count = chunk.count;
+  alignas(64) A errors[kComparedBlock], relatives[kComparedBlock], excesses[kComparedBlock];
+  const int count = block.count;
   for (int i = 0; i < count; ++i) {
     const Gap<A> gap = tolerance.Measure(a[i], b[i]);
     errors[i] = gap.error;
@@ -102,8 +135,17 @@ void Summarise(const Tolerance<A> tolerance, const Value* a, const Value* b, con
   const bool is_worse = excess > summary.largest.excess;
   const int64_t at = is_worse ? std::find(excesses, excesses + count, excess) - excesses : 0;
   summary.Merge({CountMismatches(tolerance, a, b, count),
-                 chunk.first + at,
+                 block.first + at,
                  {BitCast<A>(error), BitCast<A>(relative), excess}});
+}
+
+template <typename A>
+[[gnu::noinline]] void MergeBlock(const Tolerance<A> tolerance, const Block& block,
+                                  Summary<A>& summary) {
+  Vectorized([&] {
+    VisitValues<A>(
+        block, [&](const auto* a, const auto* b) { MergeValues(tolerance, a, b, block, summary); });
+  });
 }
 
 // A thread's share of one pair, for one batch element.
@@ -114,11 +156,34 @@ struct Piece {
   int64_t begin;
   int64_t end;
 
-  Chunk ChunkAt(int64_t first) const {
+  Block BlockAt(int64_t first) const {
     return {comparands.pairs[index], comparands.axes[index], element, first,
-            static_cast<int>(std::min<int64_t>(end - first, kChunkSize))};
+            static_cast<int>(std::min<int64_t>(end - first, kComparedBlock))};
   }
 };
+
+template <typename A>
+Summary<A> Summarise(const Tolerance<A> tolerance, const Piece& piece) {
+  Summary<A> summary;
+  int64_t first = piece.begin;
+  for (; first < piece.end; first += kComparedBlock) {
+    std::optional<Summary<A>> quick;
+    VisitDenseFloats<A>(piece.BlockAt(first), [&](const auto* a, const auto* b) {
+      quick = SummariseFiniteBlock(tolerance, a, b);
+    });
+    if (!quick) break;  // and not tried again, or masked logits would all be read twice
+    summary.Merge({quick->mismatches, first, quick->largest});
+  }
+  if (summary.largest.excess > -kInfinity<A>) {  // so far `worst_at` is only the start of a block
+    Summary<A> worst_block;
+    MergeBlock(tolerance, piece.BlockAt(summary.worst_at), worst_block);
+    summary.worst_at = worst_block.worst_at;
+  }
+  for (; first < piece.end; first += kComparedBlock) {
+    MergeBlock(tolerance, piece.BlockAt(first), summary);
+  }
+  return summary;
+}
 
 // Threads share the pairs as if they were laid end to end.
 template <typename F>
@@ -146,13 +211,10 @@ void RunOnCpu(const Workers& workers, const AllcloseParams& params) {
       const Tolerance<A> tolerance = comparands.tolerances.For<A>(piece.element);
       bool* close = params.results + piece.element * comparands.batch.slots;
       for (int64_t first = piece.begin;
-           first < piece.end && __atomic_load_n(close, __ATOMIC_RELAXED); first += kChunkSize) {
-        const Chunk chunk = piece.ChunkAt(first);
-        VisitValues<A>(chunk, [&](const auto* a, const auto* b) {
-          if (CountMismatches(tolerance, a, b, chunk.count) > 0) {
-            __atomic_store_n(close, false, __ATOMIC_RELAXED);
-          }
-        });
+           first < piece.end && __atomic_load_n(close, __ATOMIC_RELAXED); first += kComparedBlock) {
+        if (!Accepts(tolerance, piece.BlockAt(first))) {
+          __atomic_store_n(close, false, __ATOMIC_RELAXED);
+        }
       }
     });
   });
@@ -165,14 +227,7 @@ void RunOnCpu(const Workers& workers, const CompareParams& params) {
     std::vector<Summary<A>> totals(comparands.pairs.size() * batch.size);
     std::mutex mutex;
     ForEachPiece(workers, comparands, [&](const Piece& piece) {
-      const Tolerance<A> tolerance = comparands.tolerances.For<A>(piece.element);
-      Summary<A> summary;
-      for (int64_t first = piece.begin; first < piece.end; first += kChunkSize) {
-        const Chunk chunk = piece.ChunkAt(first);
-        VisitValues<A>(chunk, [&](const auto* a, const auto* b) {
-          Summarise(tolerance, a, b, chunk, summary);
-        });
-      }
+      const Summary<A> summary = Summarise(comparands.tolerances.For<A>(piece.element), piece);
       const std::lock_guard lock(mutex);
       totals[piece.index * batch.size + piece.element].Merge(summary);
     });

@@ -104,6 +104,18 @@ def test_the_first_of_the_worst_is_found_anywhere_in_a_long_array(rng, dtype):
         assert_finds(compare(a, b), jk.Comparison(np.sum(a != b), 3, 0.75, [at]))
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_the_worst_is_found_before_and_after_a_lone_special_value(rng, x64, dtype):
+    pairs = []
+    specials = [(-np.inf, -np.inf), (np.nan, np.nan), (np.inf, 1), (1, np.nan)]
+    for special, worst in itertools.product(specials, [[1500], [7000], [1500, 7000]]):
+        a, b = coarse(rng, 9001, dtype), coarse(rng, 9001, dtype)
+        a[4500], b[4500] = special
+        a[worst], b[worst] = 100, 2
+        pairs.append((a, b))
+    check(pairs, equal_nan=True)
+
+
 @both
 def test_rounding_errors_in_random_data(rng, module):
     b = normal(rng, (257, 1031))
