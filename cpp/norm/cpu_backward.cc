@@ -86,10 +86,8 @@ const A* AsWeighted(DType round_to, int64_t count, const A* normalised, A* spare
 template <typename A>
 void DifferentiateRows(const NormBackwardParams& params, int64_t begin, int64_t end,
                        PartSums<A>& sums) {
-  // Loads and arithmetic alternate this often, so that the prefetches of one overlap the other.
-  constexpr int64_t kPiece = 512;
   const NormOptions<A> options = params.options.As<A>();
-  const int64_t width = params.shape.width, batch = RowsPerBatch(width, kPiece);
+  const int64_t width = params.shape.width, batch = RowsPerBatch(width);
   const auto* saved = static_cast<const Statistics<A>*>(params.statistics);
   auto weights = WideParameter<A>::Weight(params.weight, params.weight_type, width, options);
   const Scratch<A> values(width, batch), gradients(width, batch), spare(kPiece);

@@ -66,7 +66,7 @@ using SumLoader = void (*)(const NormParams&, const Span&, A*);
 template <typename A>
 void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begin, int64_t end) {
   const NormOptions<A> options = params.options.As<A>();
-  const int64_t width = params.shape.width, batch = RowsPerBatch(width, 2048);
+  const int64_t width = params.shape.width, batch = RowsPerBatch(width);
   auto weights = WideParameter<A>::Weight(params.weight, params.parameter_type, width, options);
   auto biases = WideParameter<A>::Bias(params.bias, params.parameter_type, width, options);
   const Scratch<A> scratch(width, batch);

@@ -6,11 +6,14 @@
 
 namespace jaxkern {
 
+// Loads and arithmetic alternate this often, so that the prefetches of one overlap the other.
+constexpr int64_t kPiece = 512;
+
 // Narrow rows go through each stage in batches, so that their latencies overlap.
 constexpr int kMaxBatch = 16;
 
-inline int64_t RowsPerBatch(int64_t width, int64_t elements) {
-  return std::clamp<int64_t>(elements / Padded(width), 1, kMaxBatch);
+inline int64_t RowsPerBatch(int64_t width) {
+  return std::clamp<int64_t>(kPiece / Padded(width), 1, kMaxBatch);
 }
 
 // Calls load(span, k) so as to fill the scratch lines from k on with the rows that start at `at`.
