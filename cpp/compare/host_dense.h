@@ -35,7 +35,8 @@ bool AcceptsDenseBlock(const Tolerance<A> tolerance, const X* a, const Y* b) {
   return total == 0;
 }
 
-// What Tolerance::Measure would find, unless an error is not finite. `worst_at` is left at 0.
+// What Tolerance's Measure and Accepts would find, unless an error is not finite. Their handling of
+// infinities and NaN would make this pass about half as long again. `worst_at` is left at 0.
 template <typename A, typename X, typename Y>
 std::optional<Summary<A>> SummariseFiniteBlock(const Tolerance<A> tolerance, const X* a,
                                                const Y* b) {
