@@ -6,14 +6,6 @@
 
 #include "common/dtype.h"
 
-// A step is long, so unrolling triples a kernel's code. Between two tokens a model's weights flush
-// that code from the GPU's caches.
-#ifdef __CUDA_ARCH__
-#define JAXKERN_KEEP_ROLLED _Pragma("unroll 1")
-#else
-#define JAXKERN_KEEP_ROLLED
-#endif
-
 namespace jaxkern::guide {
 
 constexpr uint32_t kFreeDepth = 40;
@@ -83,7 +75,7 @@ constexpr uint32_t kAccepting = 1, kQuoted = 2;  // flags
 
 enum EntryKind : uint32_t { kMove, kPush, kPop, kGuard };
 constexpr uint32_t kKindMask = 3, kCounts = 4, kPayloadShift = 3, kDead = 0;
-constexpr uint32_t kLength = 4, kColumns = 8;  // offsets
+constexpr uint32_t kColumns = 8;
 constexpr uint32_t kFirstSpecialSymbol = 256;
 
 template <typename T>

@@ -31,16 +31,6 @@ __device__ void Allow(const BitmaskParams& params, int64_t row, uint32_t token) 
   atomicOr(mask + token / kTokensPerWord, 1u << token % kTokensPerWord);
 }
 
-// Asks for the start of the row's table, which is all of most tables. A walk's loads wait for each
-// other, and would otherwise each go to memory.
-__device__ void PrefetchTable([[maybe_unused]] const Table& table) {
-#if __CUDA_ARCH__ >= 900
-  constexpr uint32_t kMostWords = 16 << 10;
-  const uint32_t words = Min(table[kLength] | 3, Min(table.last, kMostWords - 1)) + 1;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(table.words), "r"(4 * words));
-#endif
-}
-
 // Each thread tries one bucket, and its warp then lists the runs of those that pass.
 __device__ void ListRuns(const BitmaskParams& params, int64_t row, const RowGuide& guide) {
   __shared__ uint32_t listed;
@@ -99,7 +89,6 @@ __global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
   if (blockIdx.y == 0) {
     ListRuns(params, row, guide);
   } else {
-    if (blockIdx.y == 1 && threadIdx.x == 0) PrefetchTable(guide.table());
     SettleWords(params, row, guide, (blockIdx.y - 1) * kPlanWords);
   }
 }
@@ -145,7 +134,6 @@ __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
   const uint32_t token = params.tokens[row];
   const RowGuide guide(params.in, row, scratch);
   const Token facts = guide.tokens().Describe(token);
-  if (threadIdx.x == 0) PrefetchTable(guide.table());
   if (params.advanced != params.in.rows) {
     const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
     auto* to = reinterpret_cast<uint4*>(params.advanced + row);

@@ -19,12 +19,6 @@ struct Operands {
   Shared<uint32_t> buckets;
   Shared<TokenEntry> entries;
   TokenSizes sizes;
-
-  // Which only vmap makes false.
-  JAXKERN_HD bool HasOneGuide() const {
-    return !(tables.entry_size | masks.entry_size | offsets.entry_size | text.entry_size |
-             buckets.entry_size | entries.entry_size);
-  }
 };
 
 constexpr uint32_t kRunTokens = 32;
@@ -48,17 +42,11 @@ struct AdvanceParams {
 class RowGuide {
  public:
   JAXKERN_HD RowGuide(const Operands& in, int64_t row, Frame* scratch)
-      : tokens_{in.masks.data,   in.offsets.data, in.text.data,
-                in.buckets.data, in.entries.data, in.sizes},
+      : tokens_{in.masks.For(row),   in.offsets.For(row), in.text.For(row),
+                in.buckets.For(row), in.entries.For(row), in.sizes},
         head_(in.rows[row].head) {
-    const uint32_t* tables = in.tables.data;
-    if (__builtin_expect(!in.HasOneGuide(), 0)) {  // keeps six divisions out of the way
-      tables = in.tables.For(row);
-      tokens_ = {in.masks.For(row),   in.offsets.For(row), in.text.For(row),
-                 in.buckets.For(row), in.entries.For(row), in.sizes};
-    }
     const uint64_t slot = Min(head_.slot, in.slots - 1);
-    const Table table{tables + slot * in.table_words, in.table_words - 1};
+    const Table table{in.tables.For(row) + slot * in.table_words, in.table_words - 1};
     header_ = table.At<Header>(0);
     facts_ = table.At<StateFacts>(head_.state + sizeof(State) / sizeof(uint32_t));
     start_ = {
@@ -69,7 +57,6 @@ class RowGuide {
   }
 
   JAXKERN_HD const Tokens& tokens() const { return tokens_; }
-  JAXKERN_HD const Table& table() const { return start_.table; }
 
   // The tokens of one word of the mask that are allowed without a walk.
   JAXKERN_HD uint32_t SettledWord(uint32_t word) const {
@@ -87,21 +74,24 @@ class RowGuide {
       return bucket == kQuotableBucket ||
              (bucket == kUnquotableBucket && !(facts_.flags & kQuoted));
     }
-    if (bucket >= kByteBuckets) return false;
-    const bool has_space = bucket >= kSpaceBuckets;
-    const uint32_t byte = bucket % kSpaceBuckets;
     Cursor cursor = start_;
-    return Read(cursor, has_space ? byte << 8 | ' ' : byte, 1 + has_space, {});
+    return bucket < kByteBuckets && (bucket < kSpaceBuckets || cursor.Step(' ')) &&
+           cursor.Step(bucket % kSpaceBuckets);
   }
 
   JAXKERN_HD bool Allows(const TokenEntry& entry) const {
     Cursor cursor = start_;
-    Span rest{};
+    uint64_t bytes = entry.head;
+    uint32_t held = Min(entry.length, kHeadBytes);
+    Span rest{0, 0};
     if (entry.length > kHeadBytes) {
       rest = tokens_.TextOf(entry.token);
       rest.begin += kHeadBytes;
     }
-    return Read(cursor, entry.head, Min(entry.length, kHeadBytes), rest) && Fits(cursor.Need());
+    for (; held > 0; --held, bytes >>= 8) {
+      if (!cursor.Step(bytes & 0xff)) return false;
+    }
+    return Read(cursor, rest) && Fits(cursor.Need());
   }
 
   JAXKERN_HD uint32_t SpecialCount() const {
@@ -124,11 +114,9 @@ class RowGuide {
     if (current_ && token.is_stop && MayStop()) {
       row.head.status = kFinished;
     } else if (token.is_real && (Walks() ? Take(cursor, token) : TakesAnything())) {
-      JAXKERN_KEEP_ROLLED
       for (uint32_t level = cursor.intact; level < cursor.depth; ++level) {
         row.frames[level] = cursor.pushed[level];
       }
-      JAXKERN_KEEP_ROLLED
       for (uint32_t level = cursor.depth; level < head_.depth; ++level) row.frames[level] = {};
       row.head = {kRunning,         head_.slot,
                   head_.generation, cursor.offset,
@@ -162,13 +150,11 @@ class RowGuide {
     return need < kNever && static_cast<int32_t>(need) + 2 <= head_.tokens_left;
   }
 
-  // Reads the lowest `held` bytes of `head`, and then `text`.
-  JAXKERN_HD bool Read(Cursor& cursor, uint64_t head, uint32_t held, Span text) const {
+  JAXKERN_HD bool Read(Cursor& cursor, Span text) const {
     // Most long tokens repeat one byte. A step that changed nothing need not be taken again.
     uint32_t idle_byte = ~0u;
-    JAXKERN_KEEP_ROLLED
-    for (; held > 0 || text.begin < text.end; head >>= 8) {
-      const uint32_t byte = held > 0 ? (--held, head & 0xff) : tokens_.text[text.begin++];
+    for (uint32_t at = text.begin; at < text.end; ++at) {
+      const uint32_t byte = tokens_.text[at];
       if (byte == idle_byte) continue;
       const uint32_t offset = cursor.offset, count = cursor.count, depth = cursor.depth;
       if (!cursor.Step(byte)) return false;
@@ -179,8 +165,7 @@ class RowGuide {
   }
 
   JAXKERN_HD bool Take(Cursor& cursor, const Token& token) const {
-    if (token.text.begin < token.text.end)
-      return Read(cursor, 0, 0, token.text) && Fits(cursor.Need());
+    if (token.text.begin < token.text.end) return Read(cursor, token.text) && Fits(cursor.Need());
     for (uint32_t index = 0; index < SpecialCount(); ++index) {
       if (Special(index) == token.id) {
         return cursor.Step(kFirstSpecialSymbol + index) && Fits(cursor.Need());

@@ -15,8 +15,7 @@ Table: TypeAlias = npt.NDArray[np.int32]
 Row: TypeAlias = tuple[tuple[Symbols, int], ...]
 
 # The header. A START of 0 means no constraint. SPECIALS is where the special tokens' ids lie.
-# LENGTH is the table's, in words, and tells the GPU how much to prefetch.
-START, GENERATION, SPECIAL_COUNT, SPECIALS, LENGTH = range(5)
+START, GENERATION, SPECIAL_COUNT, SPECIALS = range(4)
 # After it, each symbol's column in the rows.
 COLUMNS = 8
 
@@ -72,7 +71,6 @@ def pack(
     records[COLUMNS : COLUMNS + symbol_count] = columns
     row_fields = np.asarray(states) + ROW
     records[row_fields] = len(records) + records[row_fields] * len(examples)
-    records[LENGTH] = len(records) + matrix.size
     return np.concatenate([records, matrix.ravel()])
 
 
