@@ -92,7 +92,8 @@ def _step_times(
 
 
 def main(tokenizer: Path | None = None) -> None:
-    config, steps, rounds = (Config(), 128, 12) if on_gpu() else (Config(2, 64, 4, 2, 256), 8, 4)
+    # At batch 32 one pair of loops tells the schema's cost only to about 8 µs, so it takes many.
+    config, steps, rounds = (Config(), 128, 48) if on_gpu() else (Config(2, 64, 4, 2, 256), 8, 4)
     weights = random_weights(config)
     caches = {batch: random_cache(config, batch) for batch in BATCHES}
 
@@ -129,7 +130,7 @@ def main(tokenizer: Path | None = None) -> None:
     if guide is None:
         print("\nThe schema's rows need a tokenizer in --data")
         return
-    columns = "batch", "median", "lower quartile", "upper quartile", "least", "most"
+    columns = "batch", "mean", "median", "lower quartile", "upper quartile", "least", "most"
     table = Table("Microseconds that the schema adds to a step, between paired loops", *columns)
     for batch, differences in added.items():
-        table.row(str(batch), *np.percentile(differences, [50, 25, 75, 0, 100]))
+        table.row(str(batch), differences.mean(), *np.percentile(differences, [50, 25, 75, 0, 100]))
