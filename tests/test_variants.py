@@ -80,6 +80,11 @@ def test_backward_in_a_cluster(rng):
     check_gradients(rng, (3, 20_001), "bfloat16", True)
 
 
+@pytest.mark.parametrize("width", [12_288, 32_768], ids=["block", "cluster"])
+def test_backward_refilling_its_one_stage(rng, width):
+    check_gradients(rng, (7, width), "bfloat16", True, return_sum=False)
+
+
 @pytest.mark.parametrize("row_bytes", [3, 6, 12, 24, 48])
 def test_copies(rng, row_bytes):
     hidden, embeddings = normal(rng, (2, 2, 9, row_bytes), "int8", scale=20)

@@ -75,6 +75,8 @@ struct TypedBackward {
   A residual_scale;
   DType weight_type;
   DType x_type;
+  bool wants_dweight;
+  bool wants_dbias;
   NormOptions<A> options;
 
   explicit TypedBackward(const NormBackwardParams& params)
@@ -93,6 +95,8 @@ struct TypedBackward {
         residual_scale(params.residual_scale),
         weight_type(params.weight_type),
         x_type(params.x_type),
+        wants_dweight(params.gradients.weight),
+        wants_dbias(params.gradients.bias),
         options(params.options.As<A>()) {}
 
   bool IsAligned() const { return Aligned(16, sum, dy, dsum, dx, dresidual); }

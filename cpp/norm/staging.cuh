@@ -22,6 +22,17 @@ __device__ __forceinline__ void AwaitBatches() {
 #endif
 }
 
+// Has the copy engine bring elements to L2 (Hopper and later). Their address and their size in
+// bytes are multiples of 16.
+template <typename T>
+__device__ __forceinline__ void BringToL2([[maybe_unused]] const T* from,
+                                          [[maybe_unused]] unsigned count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
+               "r"(count * unsigned{sizeof(T)}));
+#endif
+}
+
 // Each of `owners` has `count` slots, of one pack each.
 template <typename T, int N>
 class Slots {

@@ -17,6 +17,7 @@ from helpers import (
     f64,
     huge,
     jit_calling,
+    needs_gpu,
     normal,
     run,
 )
@@ -28,10 +29,10 @@ ON_CPU = jax.default_backend() == "cpu"
 
 # Each way to hold a row on the GPU, with one row, a few, and more than its blocks take at once.
 ROW_COUNTS = {
-    1: (1, 5003), 7: (3, 40001), 8: (33, 40001), 24: (1, 20011), 128: (1, 67, 20011),
-    768: (1, 13, 5003), 769: (7, 3001), 3584: (3,), 4096: (1, 19, 2203), 4099: (2, 1301),
-    8192: (5, 1109), 16384: (1, 563), 20001: (3, 301), 40000: (2, 211), 65536: (1, 139),
-    65537: (3, 71), 262144: (1, 37), 300000: (2, 23),
+    1: (1, 5003), 7: (3, 40001), 8: (33, 40001), 24: (1, 20011), 80: (5, 20011),
+    128: (1, 67, 20011), 768: (1, 13, 5003), 769: (7, 3001), 3584: (3,), 4096: (1, 19, 2203),
+    4099: (2, 1301), 8192: (5, 1109), 16384: (1, 563), 20001: (3, 301), 40000: (2, 211),
+    65536: (1, 139), 65537: (3, 71), 262144: (1, 37), 300000: (2, 23),
 }  # fmt: skip
 ROW_SHAPES = [
     (rows, width)
@@ -44,6 +45,15 @@ ROW_SHAPES = [
 @pytest.mark.parametrize("shape", ROW_SHAPES, ids=str)
 def test_rows(rng, shape, dtype, center):
     check_gradients(rng, shape, dtype, center)
+
+
+@needs_gpu
+@pytest.mark.parametrize("y", ["bfloat16", "float32"])
+@pytest.mark.parametrize("width", [128, 768, 769, 4096, 16384, 65536])
+def test_many_rows_with_no_gradient_of_the_sum(rng, width, y):
+    """These are fetched in other ways. The last burst is cut short by the end of the array."""
+    shape, dtypes = (ROW_COUNTS[width][-1], width), ("bfloat16", None, "bfloat16", None)
+    check_gradients(rng, shape, dtypes, False, return_sum=False, out_dtype=y)
 
 
 @pytest.mark.parametrize(
