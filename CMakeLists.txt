@@ -21,9 +21,9 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_VERSION COMMAND_ERROR_IS_FATAL ANY)
 
 # Each op's handlers are compiled into both modules, and its kernels into one.
-file(GLOB HANDLERS CONFIGURE_DEPENDS cpp/*/handlers.cc)
-file(GLOB CPU_KERNELS CONFIGURE_DEPENDS cpp/*/cpu*.cc)
-file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS cpp/*/*.cu)
+file(GLOB HANDLERS CONFIGURE_DEPENDS cpp/ops/*/handlers.cc)
+file(GLOB CPU_KERNELS CONFIGURE_DEPENDS cpp/cpu/*.cc cpp/ops/*/cpu/*.cc)
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS cpp/cuda/*.cu cpp/ops/*/cuda/*.cu)
 # Handlers only unpack arguments, and XLA's headers are slow to parse and to optimise. So they are
 # compiled as one file, and lightly.
 list(TRANSFORM HANDLERS REPLACE "(.+)" "#include \"\\1\"\n")
@@ -40,7 +40,7 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxkern)
 endfunction()
 
-add_native_module(_cpu cpp/module_cpu.cc ${CPU_KERNELS})
+add_native_module(_cpu cpp/ffi/module_cpu.cc ${CPU_KERNELS})
 target_compile_definitions(_cpu PRIVATE JAXKERN_JAXLIB_VERSION="${JAXLIB_VERSION}")
 # These let loops with selects and square roots vectorise. None changes a result.
 target_compile_options(_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math)
@@ -60,7 +60,7 @@ if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
 
-  add_native_module(_cuda cpp/module_cuda.cc ${CUDA_KERNELS})
+  add_native_module(_cuda cpp/ffi/module_cuda.cc ${CUDA_KERNELS})
   target_compile_definitions(_cuda PRIVATE JAXKERN_CUDA)
   target_compile_options(_cuda PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --compress-mode=size>)

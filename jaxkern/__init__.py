@@ -5,15 +5,17 @@ import pkgutil
 # In a clone's root this folder shadows the installed one, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxkern import reference
-from jaxkern._add import residual_add
-from jaxkern._bitmask import apply_token_bitmask
-from jaxkern._compare import Comparison, allclose, assert_close, compare
 from jaxkern._guide import Guide, GuideState, Status, Vocabulary
-from jaxkern._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from jaxkern._sample import log_probs, sample
-from jaxkern._splice import merge_embeddings, splice
+from jaxkern._ops.add import residual_add
+from jaxkern._ops.bitmask import apply_token_bitmask
+from jaxkern._ops.compare import Comparison, allclose, assert_close, compare
+from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.sample import log_probs, sample
+from jaxkern._ops.splice import merge_embeddings, splice
 from jaxkern.grammar import Grammar, GrammarError
+
+# isort: split
+from jaxkern import reference  # wraps the ops above
 
 __version__ = "0.2.0"
 __all__ = [

@@ -1,4 +1,4 @@
-"""`python -m jaxkern`: runs each op under jit on the present device, beside its twin.
+"""`python -m jaxkern`: runs each op under jit on the present device, beside its reference.
 
 It ends by generating JSON of a schema in one compiled loop.
 """
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from jaxkern._primitive import twin_of
+from jaxkern._core.primitive import reference_of
 
 _ALLOWED_ERROR = 2**-7  # one step of bf16, relative to the largest value
 _STOP = 256  # the token after the bytes
@@ -100,17 +100,17 @@ def main() -> int:
     rows, calls = (1024, 1) if on_cpu else (16384, 8)
     versions = f"jaxkern {jk.__version__}, JAX {jax.__version__}"
     print(f"{versions}, on {device.device_kind}; bf16[{rows}, 4096]\n")
-    print(f"{'op':<22}{'back end':<12}{'error':>8}{'time, us':>11}{'twin, us':>11}{'speed-up':>10}")
+    print(f"{'op':<22}{'back end':<12}{'error':>8}{'time, us':>11}{'JAX, us':>11}{'speed-up':>10}")
     wrong = []
     for name, op, args in _cases(rows):
-        ours, twin = (jax.jit(f).lower(*args).compile() for f in (op, twin_of(op)))
+        ours, reference = (jax.jit(f).lower(*args).compile() for f in (op, reference_of(op)))
         native = re.search('custom_call_target="jaxkern_', ours.as_text() or "")
         backend = "plain JAX" if not native else "C++" if on_cpu else "CUDA"
-        error = _error(ours(*args), twin(*args))
-        our_time, twin_time = (_microseconds(f, args, calls) for f in (ours, twin))
+        error = _error(ours(*args), reference(*args))
+        our_time, reference_time = (_microseconds(f, args, calls) for f in (ours, reference))
         print(
-            f"{name:<22}{backend:<12}{error:>8.1e}{our_time:>11.0f}{twin_time:>11.0f}"
-            f"{twin_time / our_time:>9.2f}x",
+            f"{name:<22}{backend:<12}{error:>8.1e}{our_time:>11.0f}{reference_time:>11.0f}"
+            f"{reference_time / our_time:>9.2f}x",
             flush=True,
         )
         if not error <= _ALLOWED_ERROR:
@@ -120,7 +120,7 @@ def main() -> int:
     value = json.loads(bytes(tokens[: tokens.index(_STOP)]))
     print(f"\nJSON of a schema, from random logits in one compiled loop:\n{json.dumps(value)}")
     if wrong:
-        print(f"\nThese differ from their twins: {', '.join(wrong)}", file=sys.stderr)
+        print(f"\nThese differ from their references: {', '.join(wrong)}", file=sys.stderr)
     return int(bool(wrong))
 
 

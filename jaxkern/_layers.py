@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkern._checks import FLOAT_DTYPES
+from jaxkern._core.checks import FLOAT_DTYPES
 
 
 def kernel_takes(eps: Any, *arrays: Any) -> bool:

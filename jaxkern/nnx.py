@@ -10,7 +10,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxkern._layers import become, kernel_takes, warn_unless_any_norm
-from jaxkern._norm import layer_norm, rms_norm
+from jaxkern._ops.norm import layer_norm, rms_norm
 
 __all__ = ["LayerNorm", "RMSNorm", "swap_norms"]
 

@@ -1,10 +1,10 @@
-"""Plain-JAX twins of the ops, with the same signatures and checks.
+"""The ops in plain JAX, with the same signatures and checks.
 
-A twin is what its op lowers to where no kernel applies. Its arithmetic is in the op's own module.
+An op lowers to its reference where no kernel applies. The arithmetic is in the op's own module.
 """
 
-from jaxkern import _add, _bitmask, _compare, _norm, _sample, _splice
-from jaxkern._primitive import twin_of as _twin_of
+import jaxkern as _jk
+from jaxkern._core.primitive import reference_of as _reference_of
 
 __all__ = [
     "add_layer_norm",
@@ -22,16 +22,16 @@ __all__ = [
     "splice",
 ]
 
-add_layer_norm = _twin_of(_norm.add_layer_norm)
-add_rms_norm = _twin_of(_norm.add_rms_norm)
-allclose = _twin_of(_compare.allclose)
-apply_token_bitmask = _twin_of(_bitmask.apply_token_bitmask)
-assert_close = _twin_of(_compare.assert_close)
-compare = _twin_of(_compare.compare)
-layer_norm = _twin_of(_norm.layer_norm)
-log_probs = _twin_of(_sample.log_probs)
-merge_embeddings = _twin_of(_splice.merge_embeddings)
-residual_add = _twin_of(_add.residual_add)
-rms_norm = _twin_of(_norm.rms_norm)
-sample = _twin_of(_sample.sample)
-splice = _twin_of(_splice.splice)
+add_layer_norm = _reference_of(_jk.add_layer_norm)
+add_rms_norm = _reference_of(_jk.add_rms_norm)
+allclose = _reference_of(_jk.allclose)
+apply_token_bitmask = _reference_of(_jk.apply_token_bitmask)
+assert_close = _reference_of(_jk.assert_close)
+compare = _reference_of(_jk.compare)
+layer_norm = _reference_of(_jk.layer_norm)
+log_probs = _reference_of(_jk.log_probs)
+merge_embeddings = _reference_of(_jk.merge_embeddings)
+residual_add = _reference_of(_jk.residual_add)
+rms_norm = _reference_of(_jk.rms_norm)
+sample = _reference_of(_jk.sample)
+splice = _reference_of(_jk.splice)

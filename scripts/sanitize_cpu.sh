@@ -13,7 +13,7 @@ JAXKERN_CUDA=OFF python -m pip install --quiet --no-deps --upgrade --target "$si
 # Python is not built with the sanitizer, so its runtime is loaded first, with the C++ library whose
 # exceptions it wraps. Python frees little at exit, so leaks are left to a test of their own.
 preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
-tests=(tests/test_{add,bitmask,splice}.py tests/{norm,sample,guide,compare} tests/test_properties.py)
+tests=(tests/ops tests/guide)
 [ $# -eq 0 ] || tests=("$@")
 # -P and the two paths put the build before the source folder. A report ends the process, so pytest
 # must not hold its output back. XLA's compiler allocates often, so little is kept of each allocation.

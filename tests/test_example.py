@@ -19,7 +19,7 @@ from examples.smolvlm.generate import Sampling, decode, generate
 from examples.smolvlm.images import load_image, split_image
 from examples.smolvlm.model import decode_step, prefill
 from examples.smolvlm.prompt import END, IMAGE, build_prompt, byte_tokenizer
-from helpers import kernels_in
+from support.helpers import kernels_in
 
 TINY = Config(
     head_width=8,

@@ -12,7 +12,7 @@ import pytest
 
 import jaxkern as jk
 from jaxkern import __main__ as self_check
-from jaxkern import _native
+from jaxkern._core import native
 
 
 def cuda_module(driver, capability):
@@ -32,9 +32,9 @@ def lowered_for_cuda(size):
 
 @pytest.fixture
 def install_cuda(monkeypatch):
-    _native.serves.cache_clear()
-    yield lambda module: monkeypatch.setattr(_native, "_cuda", module)
-    _native.serves.cache_clear()
+    native.serves.cache_clear()
+    yield lambda module: monkeypatch.setattr(native, "_cuda", module)
+    native.serves.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,9 @@ def install_cuda(monkeypatch):
         (cuda_module(13000, 70), "capability 7.0 .*CUDA_VISIBLE_DEVICES"),
     ],
 )
-def test_a_gpu_that_cannot_be_served_gets_the_twin_and_one_warning(install_cuda, module, remedy):
+def test_a_gpu_that_cannot_be_served_gets_the_reference_and_one_warning(
+    install_cuda, module, remedy
+):
     install_cuda(module)
     with pytest.warns(RuntimeWarning, match=remedy) as caught:
         programs = [lowered_for_cuda(size) for size in (3, 4)]
@@ -64,11 +66,11 @@ def test_a_gpu_that_can_be_served_gets_the_kernel(install_cuda, module):
 
 def test_a_build_that_cannot_run_says_how_to_mend_it():
     with pytest.raises(ImportError, match="not built: run `pip install"):
-        _native._check_build(None)
+        native._check_build(None)
     with pytest.raises(ImportError, match=r"built against jaxlib 99\.0\.0 .* upgrade JAX"):
-        _native._check_build(SimpleNamespace(jaxlib_version="99.0.0"))
+        native._check_build(SimpleNamespace(jaxlib_version="99.0.0"))
     with pytest.raises(ImportError, match="lacks jaxkern_newer: run `pip install"):
-        _native.require("jaxkern_newer")
+        native.require("jaxkern_newer")
 
 
 def test_the_version_is_the_projects():

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern import _checks
-from jaxkern._bitmask import apply_token_bitmask, check_logits
+from jaxkern._core import checks
+from jaxkern._core.primitive import Core, Kernel
+from jaxkern._guide import reference
 from jaxkern._guide import slots as slot_tables
 from jaxkern._guide import state as row_at
-from jaxkern._guide import twin
 from jaxkern._guide.state import NO_BUDGET, ROW_WORDS, GuideState, Status
 from jaxkern._guide.token_index import TokenIndex
 from jaxkern._guide.vocabulary import Vocabulary
-from jaxkern._primitive import Core, Kernel
+from jaxkern._ops.bitmask import apply_token_bitmask, check_logits
 from jaxkern.grammar import Grammar, _table
 
 # The operands are a row, the tables, and the arrays of a TokenIndex.
@@ -37,7 +37,7 @@ def _runs(*cores: Core, max_pushes: int) -> list[Core]:
 
 _bitmask = Kernel(
     name="guide_bitmask",
-    twin=twin.bitmask,
+    reference=reference.bitmask,
     core_ranks=_CORE_RANKS,
     results=lambda row, tables, masks, *_, **params: [Core(masks.shape[1:], jnp.int32)],
     shared=range(1, len(_CORE_RANKS)),
@@ -47,7 +47,7 @@ _bitmask = Kernel(
 )
 _advance = Kernel(
     name="guide_advance",
-    twin=twin.advance,
+    reference=reference.advance,
     core_ranks=(*_CORE_RANKS, 0),
     results=lambda row, *_, **params: [row],
     shared=range(1, len(_CORE_RANKS)),
@@ -238,11 +238,11 @@ def _indices(op: str, name: str, value: Any) -> jax.Array:
     )
     if is_host_list:
         value = np.asarray(value) if np.size(value) else np.zeros(np.shape(value), np.int32)
-    return _checks.indices(op, name, value)
+    return checks.indices(op, name, value)
 
 
 def _per_row(op: str, name: str, value: jax.Array, rows: tuple[int, ...]) -> jax.Array:
-    _checks.shape(op, name, value, rows, ())
+    checks.shape(op, name, value, rows, ())
     return value if value.shape == rows else jnp.broadcast_to(value, rows)
 
 
@@ -254,7 +254,7 @@ def _budgets(op: str, max_tokens: ArrayLike | None, rows: tuple[int, ...]) -> ja
 def _words_of(op: str, state: GuideState) -> jax.Array:
     if not isinstance(state, GuideState):
         raise TypeError(f"{op}: state must come from Guide.start, got {type(state).__name__}")
-    words = _checks.array(op, "state", state._words, [jnp.int32])
+    words = checks.array(op, "state", state._words, [jnp.int32])
     if words.shape[-1:] != (ROW_WORDS,):
         raise ValueError(
             f"{op}: state may be indexed along its row axes only, got a leaf of {words.shape}"
@@ -263,5 +263,5 @@ def _words_of(op: str, state: GuideState) -> jax.Array:
 
 
 def _select(op: str, where: ArrayLike, chosen: jax.Array, others: jax.Array) -> GuideState:
-    where = _per_row(op, "where", _checks.array(op, "where", where, [jnp.bool_]), others.shape[:-1])
+    where = _per_row(op, "where", checks.array(op, "where", where, [jnp.bool_]), others.shape[:-1])
     return GuideState(jnp.where(where[..., None], chosen, others))

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxkern.grammar._limits import MAX_DEPTH
 
-# The words of a row, as cpp/guide/automaton.h reads them. NEED_BELOW is the length of the shortest
-# text that closes the frames under the top one. Each frame is a call and its caller's count.
+# The words of a row, as cpp/ops/guide/automaton.h reads them. NEED_BELOW is the length of the
+# shortest text that closes the frames under the top one. A frame is a call and its caller's count.
 STATUS, SLOT, GENERATION, STATE, COUNT, NEED_BELOW, DEPTH, TOKENS_LEFT, FRAMES = range(9)
 ROW_WORDS = FRAMES + 2 * MAX_DEPTH
 NO_BUDGET = (1 << 31) - 1

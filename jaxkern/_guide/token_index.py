@@ -1,6 +1,6 @@
 """The arrays through which the kernels find the few tokens that need a walk.
 
-cpp/guide/tokens.h reads them, and mirrors the constants.
+cpp/ops/guide/tokens.h reads them, and mirrors the constants.
 """
 
 import re

@@ -1,6 +1,6 @@
-"""A compiled grammar: one array of int32 that the host, the kernels and their twin all read.
+"""A compiled grammar: one array of int32 that the host, the kernels and their reference all read.
 
-Records refer to each other by their offsets in the array. cpp/guide/automaton.h mirrors them.
+Records refer to each other by their offsets in the array. cpp/ops/guide/automaton.h mirrors them.
 """
 
 from collections.abc import Sequence

@@ -15,16 +15,16 @@ import pytest
 
 # These launch no kernel on the GPU, or spend their time in XLA's kernels.
 IGNORED = [
-    "tests/compare/test_meshes.py",
+    "tests/core/sharding",
+    "tests/ops/compare/test_meshes.py",
     "tests/grammar",
     "tests/guide/test_vocabulary.py",
-    "tests/mesh",
     "tests/test_benchmarks.py",
     "tests/test_example.py",
 ]
 # One needs CUDA graphs, which are turned off, and the other 100,000 cheap launches.
 DESELECTED = ["test_in_a_cuda_graph", "leak_nothing"]
-FIRST = "tests/test_variants.py"
+FIRST = "tests/ops/test_variants.py"
 
 
 def _is_wanted(item: pytest.Item) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from guide.support import (
+from jaxkern import Grammar, Guide, Status
+from support.guide import (
     EMPTY,
     OTHER_SPECIAL,
     SPECIAL,
@@ -17,13 +18,12 @@ from guide.support import (
     feed,
     generate,
     random_steps,
-    twin_advance,
-    twin_bitmask,
+    reference_advance,
+    reference_bitmask,
     unpack,
     vocabulary,
 )
-from helpers import assert_same, huge, jit_calling, kernels_in, run
-from jaxkern import Grammar, Guide, Status
+from support.helpers import assert_same, huge, jit_calling, kernels_in, run
 
 CHOICES = ["yes", "yes please", "no", "", "é", "日本語", "😀 😀", "ab" * 12, "x" * 150]
 VOCAB = vocabulary(size=400)
@@ -62,14 +62,17 @@ def test_masks_are_the_tokens_that_lead_to_a_choice(vocab, rng):
     assert {text.decode() for text in texts} <= set(CHOICES)
 
 
-def test_twin_agrees_with_the_kernels(guide, rng):
+def test_reference_agrees_with_the_kernels(guide, rng):
     start = guide.start(np.array([0, 0, 0, 0, 1, 2, 2, 7]), max_tokens=np.arange(20, 4, -2))
-    assert not kernels_in(twin_bitmask.lower(guide, start).compile())
+    assert not kernels_in(reference_bitmask.lower(guide, start).compile())
     for state, masks, tokens in random_steps(guide, start, rng):
-        np.testing.assert_array_equal(unpack(twin_bitmask(guide, state)), masks)
+        np.testing.assert_array_equal(unpack(reference_bitmask(guide, state)), masks)
         for tried in (tokens, rng.integers(-2, 420, len(tokens), np.int32)):
-            by_twin, by_kernel = twin_advance(guide, state, tried), advance(guide, state, tried)
-            jax.tree.map(assert_same, by_twin, by_kernel)
+            by_reference, by_kernel = (
+                reference_advance(guide, state, tried),
+                advance(guide, state, tried),
+            )
+            jax.tree.map(assert_same, by_reference, by_kernel)
 
 
 @pytest.mark.parametrize("prefix", [b"", b"yes", b"\xe6"])
@@ -137,7 +140,7 @@ def test_special_tokens_are_allowed_where_named():
     guide = Guide(VOCAB, [grammar])
     state = feed(guide, guide.start(0), b"hm")
     assert allowed_ids(guide, state) & {STOP, SPECIAL, OTHER_SPECIAL, EMPTY} == {SPECIAL}
-    assert_same(unpack(twin_bitmask(guide, state)), allowed(guide, state))
+    assert_same(unpack(reference_bitmask(guide, state)), allowed(guide, state))
     assert SPECIAL not in allowed_ids(guide, feed(guide, state, b"\xc3"))
     assert allowed_ids(guide, feed(guide, state, [SPECIAL])) == {OTHER_SPECIAL}
     assert feed(guide, state, [SPECIAL, OTHER_SPECIAL, STOP]).status == Status.FINISHED
@@ -265,9 +268,9 @@ def test_reprs(guide):
 
 def test_x64_changes_nothing(guide, x64):
     state = guide.advance(guide.start(jnp.array([1]), max_tokens=2**40), jnp.array([ord("n")]))
-    assert_same(twin_bitmask(guide, state), guide.bitmask(state))
+    assert_same(reference_bitmask(guide, state), guide.bitmask(state))
     tokens = jnp.array([ord("o")])
-    jax.tree.map(assert_same, twin_advance(guide, state, tokens), guide.advance(state, tokens))
+    jax.tree.map(assert_same, reference_advance(guide, state, tokens), guide.advance(state, tokens))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from guide.oracle import Oracle
-from guide.support import (
+from jaxkern import Grammar, Guide, Status
+from support.guide import (
     BYTES,
     STOP,
     advance,
@@ -19,13 +19,13 @@ from guide.support import (
     feed,
     generate,
     random_steps,
-    twin_advance,
-    twin_bitmask,
+    reference_advance,
+    reference_bitmask,
     unpack,
     vocabulary,
 )
-from helpers import assert_same
-from jaxkern import Grammar, Guide, Status
+from support.helpers import assert_same
+from support.oracles.guide import Oracle
 
 STRING = {"type": "string"}
 PERSON = {
@@ -93,12 +93,14 @@ def test_masks_equal_the_oracle(make, rng):
             oracles[row].take(tokens[row])
 
 
-def test_the_twin_agrees(rng):
+def test_the_reference_agrees(rng):
     guide = Guide(vocabulary(2500), grammars())
     start = guide.start(np.arange(len(grammars())), max_tokens=32)
     for state, masks, tokens in random_steps(guide, start, rng):
-        np.testing.assert_array_equal(unpack(twin_bitmask(guide, state)), masks)
-        jax.tree.map(assert_same, twin_advance(guide, state, tokens), advance(guide, state, tokens))
+        np.testing.assert_array_equal(unpack(reference_bitmask(guide, state)), masks)
+        jax.tree.map(
+            assert_same, reference_advance(guide, state, tokens), advance(guide, state, tokens)
+        )
 
 
 def test_masks_equal_llguidance_on_a_real_text():
@@ -215,7 +217,7 @@ def test_the_mask_stops_a_row_that_nests_too_deep(opening, rng):
         state, text = advance(guide, state, [byte]), text + bytes([byte])
     assert 32 <= text.count(b"[") + text.count(b"{") <= 80
     assert advance(guide, state, [byte]).status[0] == Status.REJECTED
-    assert_same(unpack(twin_bitmask(guide, state)), allowed(guide, state))
+    assert_same(unpack(reference_bitmask(guide, state)), allowed(guide, state))
     for _, _, (token,) in random_steps(guide, state, rng):
         text += vocab.tokens[token] if token != STOP else b""
     assert isinstance(json.loads(text), list)

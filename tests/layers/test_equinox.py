@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxkern.equinox
-from helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
-from layers.support import assert_trains_alike, both_layers
+from support.helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
+from support.layers import assert_trains_alike, both_layers
 
 
 def randomised(model, seed=0):

@@ -12,8 +12,8 @@ from flax import linen, nnx, serialization
 
 import jaxkern as jk
 import jaxkern.nnx
-from helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
-from layers.support import assert_trains_alike, both_layers
+from support.helpers import assert_alike, assert_same, jit_calling, kernels_in, normal
+from support.layers import assert_trains_alike, both_layers
 
 RANDOM = nnx.initializers.normal(1.0)
 

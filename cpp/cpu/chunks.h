@@ -1,0 +1,138 @@
+// Loops over memory in chunks of a fixed length. The compiler turns a chunk into a few vector
+// instructions with no loop or remainder, and each chunk asks for the memory of a later one.
+//
+// A widened chunk has its even elements first, then its odd ones. Two 16-bit elements are then one
+// 32-bit lane, which shifts and masks take apart more cheaply than shuffles.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "ops/add/summands.h"
+
+namespace jaxkern {
+
+constexpr int kChunk = 32;
+constexpr int kPairs = kChunk / 2;
+constexpr int kCacheLine = 64;
+// In elements. The processor's own prefetcher stops at the end of each page.
+constexpr int64_t kStreamAhead = 1024;
+
+// Where an element lies once widened, and the inverse within one chunk.
+inline int64_t PlaceOf(int64_t element) {
+  return element / kChunk * kChunk + element % 2 * kPairs + element % kChunk / 2;
+}
+
+inline int ElementAt(int lane) { return lane % kPairs * 2 + lane / kPairs; }
+
+// Calls body(at, size) on the chunks of [0, count). Only the last may be short.
+template <typename F>
+void ForEachChunk(int64_t count, const F body) {
+  int64_t at = 0;
+#pragma GCC unroll 1
+  for (; at + kChunk <= count; at += kChunk) body(at, kChunk);
+  if (at < count) body(at, count % kChunk);
+}
+
+// Calls body(at) to body(at + kChunk - 1), which must be independent.
+template <typename F>
+void ForEachLane(int64_t at, const F& body) {
+#pragma omp simd
+  for (int lane = 0; lane < kChunk; ++lane) body(at + lane);
+}
+
+// Asks for the chunk `ahead` elements past this one, which need not exist.
+template <typename T>
+void Prefetch(const T* chunk, int64_t ahead = kStreamAhead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(chunk) + ahead * sizeof(T);
+  for (size_t line = 0; line < kChunk * sizeof(T); line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));
+  }
+}
+
+namespace internal {
+
+typedef uint32_t Pair [[gnu::may_alias, gnu::aligned(2)]];
+
+// Conversions of a 16-bit float in the high half of a word. Widening wants the low half zero, and
+// narrowing leaves anything there.
+template <typename T>
+float WidenHigh(uint32_t word) {
+  if constexpr (std::is_same_v<T, BFloat16>) return BitCast<float>(word);
+  return WidenHalfBits(word >> 16);
+}
+
+template <typename T>
+uint32_t NarrowHigh(float value) {
+  if constexpr (std::is_same_v<T, BFloat16>) return RoundHighHalf(value);
+  return RoundToHalfBits(value) << 16;
+}
+
+// In this form AVX-512 copies them with one masked move.
+template <typename T>
+void CopyFirst(const T* from, int size, T* to) {
+#pragma omp simd
+  for (int i = 0; i < kChunk; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      if (i < size) to[i].bits = from[i].bits;
+    } else {
+      if (i < size) to[i] = from[i];
+    }
+  }
+}
+
+}  // namespace internal
+
+// Widens `size` elements into a whole chunk, padded with zeros.
+template <typename T>
+void LoadChunk(const T* from, int size, Arithmetic<T>* wide) {
+  T padded[kChunk];
+  if (size < kChunk) {
+    memset(padded, 0, sizeof(padded));
+    internal::CopyFirst(from, size, padded);
+    from = padded;
+  }
+#pragma omp simd
+  for (int i = 0; i < kPairs; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      const uint32_t pair = reinterpret_cast<const internal::Pair*>(from)[i];
+      wide[i] = internal::WidenHigh<T>(pair << 16);
+      wide[i + kPairs] = internal::WidenHigh<T>(pair & 0xffff0000);
+    } else {
+      wide[i] = from[2 * i];
+      wide[i + kPairs] = from[2 * i + 1];
+    }
+  }
+}
+
+// Narrows value(0) to value(kChunk - 1), the lanes of a widened chunk, and stores `size` elements.
+template <typename T, typename F>
+void StoreChunk(T* to, int size, const F& value) {
+  T whole[kChunk];
+  T* target = size < kChunk ? whole : to;
+#pragma omp simd
+  for (int i = 0; i < kPairs; ++i) {
+    const Arithmetic<T> even = value(i), odd = value(i + kPairs);
+    if constexpr (sizeof(T) == 2) {
+      reinterpret_cast<internal::Pair*>(target)[i] =
+          internal::NarrowHigh<T>(even) >> 16 | (internal::NarrowHigh<T>(odd) & 0xffff0000);
+    } else {
+      target[2 * i] = even;
+      target[2 * i + 1] = odd;
+    }
+  }
+  if (size < kChunk) internal::CopyFirst(whole, size, to);
+}
+
+template <typename X, typename S>
+void AddChunks(const X* x, Arithmetic<S> x_scale, const S* residual, Arithmetic<S> residual_scale,
+               int size, S* sum) {
+  Arithmetic<S> xs[kChunk], residuals[kChunk];
+  LoadChunk(x, size, xs);
+  LoadChunk(residual, size, residuals);
+  StoreChunk(sum, size, [&](int64_t lane) {
+    return ScaledSum(xs[lane], x_scale, residuals[lane], residual_scale);
+  });
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,48 @@
+#include "cpu/workers.h"
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace jaxkern {
+namespace {
+
+// It outlives Run, for the threads that start after the last task has been taken.
+struct Job {
+  Job(int64_t count, const std::function<void(int64_t)>& task) : count(count), task(task) {}
+
+  void TakeTasks() {
+    for (int64_t index = next++; index < count; index = next++) {
+      try {
+        task(index);
+      } catch (...) {
+        std::call_once(failed, [&] { failure = std::current_exception(); });
+      }
+      ++finished;
+    }
+  }
+
+  const int64_t count;
+  const std::function<void(int64_t)>& task;
+  std::atomic<int64_t> next = 0;
+  std::atomic<int64_t> finished = 0;
+  std::once_flag failed;
+  std::exception_ptr failure;
+};
+
+}  // namespace
+
+void Workers::Run(int64_t count, const std::function<void(int64_t)>& task) const {
+  if (count == 1) return task(0);
+  const auto job = std::make_shared<Job>(count, task);
+  for (int64_t helper = 1; helper < std::min(count, threads_); ++helper) {
+    schedule_([job] { job->TakeTasks(); });
+  }
+  job->TakeTasks();
+  while (job->finished < count) std::this_thread::yield();
+  if (job->failure) std::rethrow_exception(job->failure);
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,85 @@
+// Threads and vector instructions for the CPU kernels.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+
+#include "ffi/dtype.h"
+
+namespace jaxkern {
+
+// A borrowed thread pool.
+class Workers {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  Workers(int64_t threads, Schedule schedule)
+      : threads_(std::max<int64_t>(threads, 1)), schedule_(std::move(schedule)) {}
+
+  int64_t threads() const { return threads_; }
+
+  // Runs task(0) to task(count - 1) and returns when all are done. The caller takes tasks too,
+  // so a busy pool cannot make it wait for work that has not started.
+  void Run(int64_t count, const std::function<void(int64_t)>& task) const;
+
+ private:
+  int64_t threads_;
+  Schedule schedule_;
+};
+
+namespace internal {
+
+#ifdef __x86_64__
+template <typename F>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2,popcnt"), gnu::flatten]]
+void WithAvx512(const F& body) {
+  body();
+}
+
+template <typename F>
+[[gnu::target("avx2,fma,bmi,bmi2,popcnt"), gnu::flatten]] void WithAvx2(const F& body) {
+  body();
+}
+#endif
+
+}  // namespace internal
+
+// Runs `body`, with all that it calls, as compiled for this processor's widest vectors.
+template <typename F>
+void Vectorized(const F& body) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    return internal::WithAvx512(body);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return internal::WithAvx2(body);
+  }
+#endif
+  body();
+}
+
+constexpr int64_t kMinTaskBytes = 256 << 10;
+
+// Calls body(begin, end), vectorised, on ranges that cover [0, count). `item_bytes` is the memory
+// that one item touches: it keeps small jobs on the calling thread.
+template <typename F>
+void ParallelFor(const Workers& workers, int64_t count, int64_t item_bytes, const F& body) {
+  constexpr int64_t kTasksPerThread = 4;
+  const int64_t grain = std::max(CeilDiv(kMinTaskBytes, std::max<int64_t>(item_bytes, 1)),
+                                 CeilDiv(count, workers.threads() * kTasksPerThread));
+  workers.Run(CeilDiv(count, grain), [&](int64_t task) {
+    Vectorized([&] { body(task * grain, std::min(count, (task + 1) * grain)); });
+  });
+}
+
+// Cuts the items [begin, end) of a row-major array at the ends of its rows, and calls
+// body(row, first column, last column + 1) on each piece.
+template <typename F>
+void ForEachRowPiece(int64_t begin, int64_t end, int64_t width, const F& body) {
+  for (int64_t row = begin / width; row * width < end; ++row) {
+    body(row, std::max<int64_t>(begin - row * width, 0), std::min(end - row * width, width));
+  }
+}
+
+}  // namespace jaxkern

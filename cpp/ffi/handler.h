@@ -1,0 +1,112 @@
+// Glue between XLA's FFI and the kernels. A file that includes it is compiled once for each back
+// end, and `Context` is that back end's thread pool or stream.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "cpu/workers.h"
+#include "ffi/backend.h"
+#include "ffi/registry.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxkern {
+
+namespace ffi = xla::ffi;
+
+using Buffer = ffi::AnyBuffer;
+using Output = ffi::Result<ffi::AnyBuffer>;
+
+#ifdef JAXKERN_CUDA
+using Context = Stream;
+inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
+// A handler only launches kernels, so XLA may capture it in a CUDA graph.
+constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
+
+template <typename Params>
+void Run(Context stream, const Params& params) {
+  LaunchOnCuda(stream, params);
+}
+#else
+using Context = ffi::ThreadPool;
+inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+constexpr std::initializer_list<ffi::Traits> kTraits = {};
+
+template <typename Params>
+void Run(Context pool, const Params& params) {
+  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  RunOnCpu(Workers(pool.num_threads(), schedule), params);
+}
+#endif
+
+// Runs the kernel whose parameters `describe` makes of the call. An exception that reached XLA
+// would end the process.
+template <auto describe>
+constexpr auto kHandler = [](Context context, auto... arguments) -> ffi::Error {
+  try {
+    Run(context, describe(arguments...));
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxkern: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxkern: ") + error.what());
+  }
+  return ffi::Error::Success();
+};
+
+inline bool Register(const char* target, XLA_FFI_Handler* handler) {
+  return Handlers().emplace(target, reinterpret_cast<void*>(handler)).second;
+}
+
+// Defines the custom call "jaxkern_<name>". `binding` starts with Bind(), and `describe` takes
+// what it binds and returns the kernel's parameters.
+#define JAXKERN_HANDLER(name, describe, binding)                                             \
+  XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(name##_handler, kHandler<describe>, (binding), \
+                                              kTraits);                                      \
+  [[maybe_unused]] const bool name##_registered = Register("jaxkern_" #name, name##_handler)
+
+inline DType TypeOf(Buffer buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F16:
+      return DType::kF16;
+    case ffi::BF16:
+      return DType::kBF16;
+    case ffi::F32:
+      return DType::kF32;
+    case ffi::F64:
+      return DType::kF64;
+    default:
+      return DType::kOther;
+  }
+}
+
+inline int64_t ElementBytes(Buffer buffer) { return ffi::ByteWidth(buffer.element_type()); }
+
+// Null for an absent operand or result, which arrives as an empty buffer.
+template <typename T = void>
+T* Data(Buffer buffer) {
+  return buffer.element_count() == 0 ? nullptr : static_cast<T*>(buffer.untyped_data());
+}
+
+// The length of an axis counted from the end: -1 is the last.
+inline int64_t Dim(Buffer buffer, int axis) {
+  return buffer.dimensions()[buffer.dimensions().size() + axis];
+}
+
+// The number of batch elements: the product of all axes but the last `core_rank`.
+inline int64_t BatchSize(Buffer buffer, int core_rank) {
+  int64_t size = 1;
+  for (size_t axis = 0; axis + core_rank < buffer.dimensions().size(); ++axis) {
+    size *= buffer.dimensions()[axis];
+  }
+  return size;
+}
+
+template <typename T>
+Shared<T> Share(Buffer buffer, int core_rank, int64_t batch_size) {
+  const int64_t entries = buffer.element_count() == 0 ? 1 : BatchSize(buffer, core_rank);
+  const int64_t entry_size = entries == 1 ? 0 : buffer.size_bytes() / sizeof(T) / entries;
+  return {Data<T>(buffer), entry_size, batch_size / entries};
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,25 @@
+#include "ffi/handler.h"
+#include "ops/add/add.h"
+
+namespace jaxkern {
+namespace {
+
+AddParams DescribeAdd(Buffer x, Buffer residual, Output sum, double x_scale,
+                      double residual_scale) {
+  return {
+      .summands = {Data(x), Data(residual), TypeOf(x), TypeOf(*sum), x_scale, residual_scale},
+      .sum = Data(*sum),
+      .size = BatchSize(x, 0),
+  };
+}
+
+JAXKERN_HANDLER(residual_add, DescribeAdd,
+                Bind()
+                    .Arg<Buffer>()  // x
+                    .Arg<Buffer>()  // residual
+                    .Ret<Buffer>()  // sum
+                    .Attr<double>("x_scale")
+                    .Attr<double>("residual_scale"));
+
+}  // namespace
+}  // namespace jaxkern

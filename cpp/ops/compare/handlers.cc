@@ -1,0 +1,204 @@
+#include <numeric>
+#include <variant>
+
+#include "ffi/handler.h"
+#include "ops/compare/compare.h"
+
+namespace jaxkern {
+namespace {
+
+constexpr int kFields = 4;  // as in Fields
+
+Buffer Operand(ffi::RemainingArgs operands, size_t index) {
+  auto operand = operands.get<Buffer>(index);
+  if (!operand) throw std::invalid_argument("a comparison lacks an operand");
+  return *operand;
+}
+
+Buffer Result(ffi::RemainingRets results, size_t index) {
+  auto result = results.get<Buffer>(index);
+  if (!result) throw std::invalid_argument("a comparison lacks a result");
+  return **result;
+}
+
+Element ElementOf(Buffer buffer) {
+  // clang-format off
+  switch (buffer.element_type()) {
+    case ffi::PRED:
+    case ffi::U8: return Element::kU8;
+    case ffi::U16: return Element::kU16;
+    case ffi::U32: return Element::kU32;
+    case ffi::U64: return Element::kU64;
+    case ffi::S8: return Element::kI8;
+    case ffi::S16: return Element::kI16;
+    case ffi::S32: return Element::kI32;
+    case ffi::S64: return Element::kI64;
+    case ffi::F16: return Element::kF16;
+    case ffi::BF16: return Element::kBF16;
+    case ffi::F32: return Element::kF32;
+    case ffi::F64: return Element::kF64;
+    default: throw std::invalid_argument("no kernel for this dtype");
+  }
+  // clang-format on
+}
+
+struct Leaves {
+  Buffer a;
+  Buffer b;
+  int rank;
+};
+
+// `operands` are a, b, a, b, ..., rtol, atol, and `ranks` has a digit for each pair.
+Leaves PairAt(ffi::RemainingArgs operands, std::string_view ranks, size_t index) {
+  const int rank = ranks[index] - '0';
+  if (rank > kMaxComparedRank) throw std::invalid_argument("too many axes to compare");
+  return {Operand(operands, 2 * index), Operand(operands, 2 * index + 1), rank};
+}
+
+// Of the last `rank` axes. Where two lengths differ, the shorter operand repeats its first entry.
+BroadcastAxes MergeAxes(Buffer a, Buffer b, int rank) {
+  BroadcastAxes axes{};
+  Offsets sizes{1, 1};
+  for (int axis = -1; axis >= -rank; --axis) {
+    const int64_t size = std::max(Dim(a, axis), Dim(b, axis));
+    if (size == 1) continue;
+    const Offsets strides{Dim(a, axis) < size ? 0 : sizes.a, Dim(b, axis) < size ? 0 : sizes.b};
+    sizes = {sizes.a * Dim(a, axis), sizes.b * Dim(b, axis)};
+    const int last = axes.rank - 1;
+    if (last >= 0 && strides.a == axes.strides[last].a * axes.sizes[last] &&
+        strides.b == axes.strides[last].b * axes.sizes[last]) {
+      axes.sizes[last] *= size;
+    } else {
+      axes.sizes[axes.rank] = size;
+      axes.strides[axes.rank++] = strides;
+    }
+  }
+  return axes.rank > 0 ? axes : BroadcastAxes{1, {1}, {{1, 1}}};
+}
+
+// `result` has batch axes, `slot_rank` axes of slots and `core_rank` more.
+Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, int core_rank,
+                              std::string_view ranks, int slot_rank, bool equal_nan) {
+  const Buffer rtol = Operand(operands, 2 * ranks.size());
+  const Buffer atol = Operand(operands, 2 * ranks.size() + 1);
+  const int64_t batch_size = BatchSize(result, slot_rank + core_rank);
+  Comparands comparands{
+      .pairs = {},
+      .axes = {},
+      .tolerances = {Share<char>(rtol, slot_rank, batch_size),
+                     Share<char>(atol, slot_rank, batch_size), equal_nan},
+      .arithmetic = TypeOf(rtol),
+      .batch = {batch_size, BatchSize(result, core_rank) / batch_size},
+  };
+  for (size_t index = 0; index < ranks.size(); ++index) {
+    const auto [a, b, rank] = PairAt(operands, ranks, index);
+    const BroadcastAxes& axes = comparands.axes.emplace_back(MergeAxes(a, b, rank));
+    comparands.pairs.push_back({
+        .a = Share<char>(a, rank, batch_size),
+        .b = Share<char>(b, rank, batch_size),
+        .size = std::accumulate(axes.sizes, axes.sizes + axes.rank, int64_t{1}, std::multiplies{}),
+        .a_type = ElementOf(a),
+        .b_type = ElementOf(b),
+    });
+  }
+  return comparands;
+}
+
+AllcloseParams DescribeAllclose(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                std::string_view ranks, int64_t slot_rank, bool equal_nan,
+                                int64_t /*unstack_from*/) {
+  const Buffer close = Result(results, 0);
+  return {DescribeComparands(operands, close, 0, ranks, slot_rank, equal_nan), Data<bool>(close)};
+}
+
+std::vector<Place> PlacesOf(std::string_view ranks) {
+  std::vector<Place> places;
+  for (int pair = 0, first_axis = 0; pair < std::ssize(ranks); ++pair) {
+    first_axis += places.emplace_back(Place{pair, first_axis, ranks[pair] - '0'}).rank;
+  }
+  return places;
+}
+
+// `buffer` maps a field's number to its buffer.
+template <typename F>
+Fields FieldsOf(const F& buffer) {
+  return {Data<uint32_t>(buffer(0)), Data(buffer(1)), Data(buffer(2)), Data<uint32_t>(buffer(3))};
+}
+
+template <typename F>
+Stacks StacksOf(const F& buffer, void* worst_excess) {
+  return {FieldsOf(buffer), worst_excess, static_cast<int>(Dim(buffer(0), -1)),
+          static_cast<int>(Dim(buffer(3), -1))};
+}
+
+CompareParams DescribeCompare(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                              std::string_view ranks, int slot_rank, bool equal_nan) {
+  const auto result = [&](int index) { return Result(results, index); };
+  const Buffer workspace = result(kFields + 1);
+  CompareParams params{
+      .comparands = DescribeComparands(operands, result(0), 1, ranks, slot_rank, equal_nan),
+      .stacks = StacksOf(result, Data(result(kFields))),
+      .reports = {},
+      .workspace = Data(workspace),
+      .workspace_bytes = static_cast<int64_t>(workspace.size_bytes()),
+  };
+  params.workspace_bytes /= params.comparands.batch.size;
+  for (const Place& place : PlacesOf(ranks)) {
+    const auto [a, b, rank] = PairAt(operands, ranks, place.pair);
+    Report& report = params.reports.emplace_back(Report{place, {}});
+    for (int axis = -rank; axis < 0; ++axis) {
+      report.shape[rank + axis] = std::max(Dim(a, axis), Dim(b, axis));
+    }
+  }
+  return params;
+}
+
+UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                              std::string_view ranks, int first) {
+  const auto operand = [&](int index) { return Operand(operands, index); };
+  UnstackParams params{
+      .stacks = StacksOf(operand, nullptr),
+      .results = {},
+      .arithmetic = TypeOf(operand(1)),
+      .batch_size = BatchSize(operand(0), 1),
+  };
+  for (const Place& place : PlacesOf(ranks)) {
+    if (place.pair < first) continue;
+    const int start = kFields * (place.pair - first);
+    const auto result = [&](int field) { return Result(results, start + field); };
+    params.results.push_back({FieldsOf(result), place});
+  }
+  return params;
+}
+
+// One call of `compare` stacks the results of all the pairs, and others take the stacks apart.
+struct CompareStep {
+  std::variant<CompareParams, UnstackParams> params;
+
+  friend void Run(Context context, const CompareStep& step) {
+    std::visit([&](const auto& params) { Run(context, params); }, step.params);
+  }
+};
+
+CompareStep DescribeStep(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         std::string_view ranks, int64_t slot_rank, bool equal_nan,
+                         int64_t unstack_from) {
+  if (unstack_from >= 0) return {DescribeUnstack(operands, results, ranks, unstack_from)};
+  return {DescribeCompare(operands, results, ranks, slot_rank, equal_nan)};
+}
+
+auto BindComparison() {
+  return Bind()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<std::string_view>("ranks")
+      .Attr<int64_t>("slot_rank")
+      .Attr<bool>("equal_nan")
+      .Attr<int64_t>("unstack_from");
+}
+
+JAXKERN_HANDLER(allclose, DescribeAllclose, BindComparison());
+JAXKERN_HANDLER(compare, DescribeStep, BindComparison());
+
+}  // namespace
+}  // namespace jaxkern

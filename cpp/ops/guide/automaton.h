@@ -1,0 +1,190 @@
+// One step of a grammar's automaton. jaxkern/grammar/_table.py describes the table that it reads.
+//
+// Rows and tables are run-time values. Every read is clamped and every loop bounded, and sums wrap,
+// so corrupt ones give a meaningless mask and nothing worse.
+#pragma once
+
+#include "ffi/dtype.h"
+
+namespace jaxkern::guide {
+
+constexpr uint32_t kFreeDepth = 40;
+constexpr uint32_t kMaxDepth = 2 * kFreeDepth;
+constexpr uint32_t kNever = 1 << 29;  // the length of a completion that does not exist
+constexpr int32_t kNoBudget = INT32_MAX;
+
+enum Status : int32_t { kRunning, kFinished, kRejected, kStuck };
+
+struct alignas(8) Frame {
+  uint32_t call;
+  uint32_t count;  // the caller's
+};
+
+struct alignas(16) RowHead {
+  int32_t status;
+  uint32_t slot;
+  uint32_t generation;
+  uint32_t state;
+  uint32_t count;
+  uint32_t need_below;  // the shortest text that closes the frames under the top one
+  uint32_t depth;
+  int32_t tokens_left;
+};
+
+struct Row {
+  RowHead head;
+  Frame frames[kMaxDepth];
+};
+
+// A table's records. Each is one 16-byte load.
+struct alignas(16) Header {
+  uint32_t start;  // 0 for no constraint
+  uint32_t generation;
+  uint32_t special_count;
+  uint32_t specials;
+};
+
+struct alignas(16) State {
+  uint32_t row;
+  uint32_t symbol;
+  uint32_t entry;
+  uint32_t need;  // the shortest text that finishes this frame
+};
+
+struct alignas(16) StateFacts {  // follows a State
+  uint32_t flags;
+  int32_t text_room;  // negative unless length alone decides which plain tokens go on
+  uint32_t text_count;
+  uint32_t text_need;
+};
+
+struct alignas(16) Call {
+  uint32_t callee;
+  uint32_t need_after;
+  uint32_t return_count;
+  uint32_t returns;
+};
+
+struct alignas(16) Guard {
+  uint32_t max_count;
+  uint32_t within;
+  uint32_t beyond;
+};
+
+constexpr uint32_t kAccepting = 1, kQuoted = 2;  // flags
+
+enum EntryKind : uint32_t { kMove, kPush, kPop, kGuard };
+constexpr uint32_t kKindMask = 3, kCounts = 4, kPayloadShift = 3, kDead = 0;
+constexpr uint32_t kColumns = 8;
+constexpr uint32_t kFirstSpecialSymbol = 256;
+
+template <typename T>
+JAXKERN_HD T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Reads an operand, which nothing writes while a kernel runs.
+template <typename T>
+JAXKERN_HD T Load(const void* from) {
+  T value;
+#ifdef __CUDA_ARCH__
+  using Bits = std::conditional_t<sizeof(T) == 16, uint4,
+                                  std::conditional_t<sizeof(T) == 8, uint2, uint32_t>>;
+  static_assert(sizeof(Bits) == sizeof(T));
+  const Bits bits = __ldg(static_cast<const Bits*>(from));
+  from = &bits;
+#endif
+  memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+struct Table {
+  const uint32_t* words;
+  uint32_t last;  // one less than a multiple of 4
+
+  JAXKERN_HD uint32_t operator[](uint32_t offset) const {
+    return Load<uint32_t>(words + Min(offset, last));
+  }
+
+  template <typename Record>
+  JAXKERN_HD Record At(uint32_t offset) const {
+    return Load<Record>(words + (Min(offset, last) & ~3u));
+  }
+
+  // The state that `call` goes on in once its callee has left by `exit`.
+  JAXKERN_HD uint32_t StateAfter(const Call& call, uint32_t exit) const {
+    uint32_t pair = call.returns;
+    for (uint32_t count = call.return_count; count > 1; count -= count / 2) {
+      const uint32_t middle = pair + count / 2 * 2;
+      if ((*this)[middle] <= exit) pair = middle;
+    }
+    return (*this)[pair + 1];
+  }
+};
+
+// A position reached from a row, which stays as it is: frames below `intact` are the row's own, and
+// those above are kept at the same index of `pushed`.
+struct Cursor {
+  Table table;
+  const Frame* row_frames;
+  Frame* pushed;
+  uint32_t offset;
+  State state;
+  uint32_t count;
+  uint32_t need_below;
+  uint32_t depth;
+  uint32_t intact;
+
+  JAXKERN_HD uint32_t Need() const { return need_below + state.need; }
+
+  JAXKERN_HD void MoveTo(uint32_t next) {
+    if (next == offset) return;
+    offset = next;
+    state = table.At<State>(next);
+  }
+
+  // False if the grammar refuses `symbol`, after which the cursor is of no use.
+  JAXKERN_HD bool Step(uint32_t symbol) {
+    const uint32_t column = table[kColumns + symbol];
+    uint32_t entry = symbol == state.symbol ? state.entry : table[state.row + column];
+    if (entry == kDead) return false;
+    if ((entry & (kKindMask | kCounts)) == kMove && depth <= kFreeDepth) {  // most steps
+      MoveTo(entry >> kPayloadShift);
+      return true;
+    }
+    while ((entry & kKindMask) == kGuard) {
+      const Guard guard = table.At<Guard>(entry >> kPayloadShift);
+      const uint32_t chosen = count <= guard.max_count ? guard.within : guard.beyond;
+      // A guard leads only to earlier ones.
+      entry = (chosen & kKindMask) == kGuard && chosen >= entry ? kDead : chosen;
+    }
+    if (entry == kDead) return false;
+    count += (entry & kCounts) != 0;
+
+    const uint32_t need_before = Need();
+    uint32_t next = entry >> kPayloadShift;
+    if ((entry & kKindMask) == kPush) {
+      if (depth == kMaxDepth) return false;
+      const Call call = table.At<Call>(next);
+      pushed[depth++] = {next, count};
+      count = 0;
+      need_below += call.need_after;
+      next = call.callee;
+    } else if ((entry & kKindMask) == kPop) {
+      if (depth == 0) return false;
+      --depth;
+      const Frame frame = depth < intact ? row_frames[depth] : pushed[depth];
+      const Call call = table.At<Call>(frame.call);
+      intact = Min(intact, depth);
+      count = frame.count;
+      need_below -= call.need_after;
+      next = table.StateAfter(call, next);
+    }
+    MoveTo(next);
+    // This deep, only a shortest way out is open. The compiler has checked that the stack holds it.
+    return depth <= kFreeDepth || (entry & kKindMask) == kPop || Need() < need_before ||
+           Need() >= kNever;
+  }
+};
+
+}  // namespace jaxkern::guide

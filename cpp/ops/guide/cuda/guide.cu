@@ -1,0 +1,172 @@
+#include "cuda/block.cuh"
+#include "ops/guide/guide.h"
+
+namespace jaxkern::guide {
+namespace {
+
+// One row may need a thousand times the walking of the next. So a mask takes two kernels: the first
+// lists each row's runs of tokens to walk, and the second shares all the runs out over the device.
+constexpr uint32_t kPlanThreads = (kBuckets + kWarpSize - 1) / kWarpSize * kWarpSize;
+constexpr uint32_t kPlanWords = 4 * kPlanThreads;
+constexpr uint32_t kWalkThreads = 256;
+constexpr uint32_t kWalkBlocksPerSm = 5;
+
+// On one multiprocessor. Turing's holds 1,024 threads, and later ones at least 1,536.
+constexpr uint32_t BlocksThatFit(uint32_t wanted, uint32_t threads) {
+#if __CUDA_ARCH__ == 750
+  return std::min(wanted, 1024 / threads);
+#else
+  return std::min(wanted, 1536 / threads);
+#endif
+}
+
+// A run is up to a warp of consecutive entries: the first one's index, then their number less one.
+static_assert(kRunTokens == kWarpSize);
+__device__ uint32_t PackRun(uint32_t begin, uint32_t end) {
+  return begin * kRunTokens + Min(end - begin, kRunTokens) - 1;
+}
+
+__device__ void Allow(const BitmaskParams& params, int64_t row, uint32_t token) {
+  uint32_t* mask = params.bitmask + row * params.in.sizes.mask_words;
+  atomicOr(mask + token / kTokensPerWord, 1u << token % kTokensPerWord);
+}
+
+// Each thread tries one bucket, and its warp then lists the runs of those that pass.
+__device__ void ListRuns(const BitmaskParams& params, int64_t row, const RowGuide& guide) {
+  __shared__ uint32_t listed;
+  if (threadIdx.x == 0) listed = 0;
+  __syncthreads();
+  const Span own = guide.tokens().Bucket(Min(threadIdx.x, kBuckets - 1));
+  const bool passes = threadIdx.x < kBuckets && guide.MustWalk(threadIdx.x) && own.begin < own.end;
+  const uint32_t own_runs =
+      Min((own.end - own.begin + kRunTokens - 1) / kRunTokens, params.max_runs);
+  const uint32_t own_first = passes ? atomicAdd(&listed, own_runs) : 0;
+  uint32_t* runs = params.runs + row * params.max_runs;
+  for (uint32_t lanes = __ballot_sync(kFullWarp, passes); lanes != 0; lanes &= lanes - 1) {
+    const int lane = __ffs(lanes) - 1;
+    const uint32_t end = __shfl_sync(kFullWarp, own.end, lane);
+    uint32_t run = __shfl_sync(kFullWarp, own_first, lane) + Lane();
+    uint32_t begin = __shfl_sync(kFullWarp, own.begin, lane) + Lane() * kRunTokens;
+    for (; begin < end && run < params.max_runs; begin += kWarpSize * kRunTokens) {
+      runs[run] = PackRun(begin, end);
+      run += kWarpSize;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) params.run_counts[row] = Min(listed, params.max_runs);
+}
+
+// Writes the words from `first` on, with every token that needs no run.
+__device__ void SettleWords(const BitmaskParams& params, int64_t row, const RowGuide& guide,
+                            uint32_t first) {
+  const uint32_t width = params.in.sizes.mask_words;
+  uint32_t words[kPlanWords / kPlanThreads];
+#pragma unroll
+  for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
+    words[i] = guide.SettledWord(Min(first + i * kPlanThreads + threadIdx.x, width - 1));
+  }
+#pragma unroll
+  for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
+    const uint32_t word = first + i * kPlanThreads + threadIdx.x;
+    if (word < width) params.bitmask[row * width + word] = words[i];
+  }
+  if (guide.SpecialCount() == 0) return;
+  __syncthreads();
+  for (uint32_t index = threadIdx.x; index < guide.SpecialCount(); index += kPlanThreads) {
+    const uint32_t token = guide.Special(index), word = token / kTokensPerWord;
+    const bool is_ours = word - first < kPlanWords && token < params.in.sizes.tokens;
+    if (is_ours && guide.AllowsSpecial(index)) Allow(params, row, token);
+  }
+}
+
+__global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
+    PlanMasks(BitmaskParams params) {
+  Frame scratch[kMaxDepth];
+  AwaitPreviousKernel();
+  AdmitNextKernel();
+  const int64_t row = blockIdx.x;
+  const RowGuide guide(params.in, row, scratch);
+  if (blockIdx.y == 0) {
+    ListRuns(params, row, guide);
+  } else {
+    SettleWords(params, row, guide, (blockIdx.y - 1) * kPlanWords);
+  }
+}
+
+// The blocks of one x share the runs of kWalkThreads rows evenly, a warp taking a run at a time.
+__global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, kWalkThreads))
+    WalkRuns(BitmaskParams params) {
+  __shared__ uint32_t runs_before[kWalkThreads];
+  Frame scratch[kMaxDepth];
+
+  const int64_t first_row = int64_t{blockIdx.x} * kWalkThreads;
+  const bool has_row = first_row + threadIdx.x < params.in.row_count;
+  AwaitPreviousKernel();
+  const auto [before, total] =
+      Block().Scan(has_row ? params.run_counts[first_row + threadIdx.x] : 0);
+  runs_before[threadIdx.x] = before;
+  __syncthreads();
+
+  // A block's warps take neighbouring runs, which share a row and so the lines of L1.
+  constexpr uint32_t kWarps = kWalkThreads / kWarpSize;
+  for (uint32_t item = blockIdx.y * kWarps + Warp(); item < total; item += gridDim.y * kWarps) {
+    uint32_t local = 0;
+#pragma unroll
+    for (uint32_t step = kWalkThreads / 2; step > 0; step /= 2) {
+      if (runs_before[local + step] <= item) local += step;
+    }
+    const int64_t row = first_row + local;
+    const uint32_t run = params.runs[row * params.max_runs + item - runs_before[local]];
+    const RowGuide guide(params.in, row, scratch);
+    if (Lane() <= run % kRunTokens) {
+      const auto entry = guide.tokens().Entry(run / kRunTokens + Lane());
+      if (guide.Allows(entry)) Allow(params, row, entry.token);
+    }
+    __syncwarp();
+  }
+}
+
+// A warp copies a row, unless it is updated in place, and then its first lane walks the token.
+__global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
+  __shared__ Frame scratch[kMaxDepth];
+  AwaitPreviousKernel();
+  const int64_t row = blockIdx.x;
+  const uint32_t token = params.tokens[row];
+  const RowGuide guide(params.in, row, scratch);
+  const Token facts = guide.tokens().Describe(token);
+  if (params.advanced != params.in.rows) {
+    const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
+    auto* to = reinterpret_cast<uint4*>(params.advanced + row);
+    constexpr uint32_t kPacks = sizeof(Row) / sizeof(uint4);
+    static_assert(kWarpSize <= kPacks && kPacks <= 2 * kWarpSize);
+    const uint32_t second = Min(threadIdx.x + kWarpSize, kPacks - 1);
+    const uint4 packs[] = {from[threadIdx.x], from[second]};
+    to[threadIdx.x] = packs[0];
+    to[second] = packs[1];
+  }
+  __syncwarp();
+  if (threadIdx.x == 0) guide.Advance(facts, params.advanced[row]);
+}
+
+unsigned RowBlocks(const Operands& in) {
+  if (in.row_count > INT32_MAX) throw std::invalid_argument("a guide takes under 2^31 rows");
+  return in.row_count;
+}
+
+}  // namespace
+
+void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
+  const dim3 plan(RowBlocks(params.in), 1 + CeilDiv(params.in.sizes.mask_words, kPlanWords));
+  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads, .starts_early = true}, stream,
+         params);
+  const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
+  const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
+  Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .starts_early = true}, stream, params);
+}
+
+void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
+  Launch(AdvanceRows, {.blocks = RowBlocks(params.in), .threads = kWarpSize, .starts_early = true},
+         stream, params);
+}
+
+}  // namespace jaxkern::guide

@@ -1,0 +1,133 @@
+// What the backward kernels share.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "ops/norm/backward.h"
+#include "ops/norm/cuda/arithmetic.cuh"
+
+namespace jaxkern {
+
+// Each of these writes dx and dresidual, and leaves the parameters' sums in the workspace, not yet
+// multiplied by out_scale. It returns how many parts of each group it used.
+
+// 0, with nothing launched, if the rows are not contiguous and aligned or do not fit on chip.
+int64_t TryLaunchRows(Stream stream, const NormBackwardParams& params);
+
+// Serves any shape.
+int64_t LaunchColumns(Stream stream, const NormBackwardParams& params);
+
+// The most parts into which a kernel that has `workers` in all should cut each group.
+inline int64_t PartsPerGroup(const ParameterGradients& gradients, int64_t workers) {
+  const int64_t share = std::max<int64_t>(workers / gradients.groups, 1);
+  return gradients.workspace ? std::min(share, gradients.parts) : share;
+}
+
+// Adds `lines` runs of `columns` values in shared memory into the first, pairwise for accuracy.
+// The whole block calls it, after it has written them.
+template <typename A>
+__device__ __forceinline__ void FoldLines(A* values, int lines, int columns) {
+  __syncthreads();
+#pragma unroll 1
+  while (lines > 1) {
+    const int kept = CeilDiv(lines, 2);
+    for (int i = ThreadInBlock(); i < (lines - kept) * columns; i += ThreadsInBlock()) {
+      values[i] += values[kept * columns + i];
+    }
+    __syncthreads();
+    lines = kept;
+  }
+}
+
+// Calls visit(S{}, Y{}) with the element types of the sum and of dy.
+template <typename F>
+void VisitSumAndDy(const NormBackwardParams& params, const F& visit) {
+  VisitFloat(params.sum_type, [&]<typename S>(S) {
+    VisitFloat(params.y_type, [&]<typename Y>(Y) {
+      if constexpr (std::is_same_v<S, Y> || sizeof(S) + sizeof(Y) == 6) {
+        visit(S{}, Y{});
+      } else {
+        throw std::invalid_argument("no kernel for this pair of dtypes");
+      }
+    });
+  });
+}
+
+template <typename S, typename Y>
+constexpr int kBackwardPackSize = std::min(kPackSize<S>, kPackSize<Y>);
+
+// The parameters with their types, and scalars that need no conversion on the device.
+template <typename S, typename Y>
+struct TypedBackward {
+  using A = Arithmetic<S>;
+
+  const S* sum;
+  const Statistics<A>* statistics;
+  const Y* dy;
+  const S* dsum;
+  void* dx;
+  S* dresidual;
+  A* workspace;
+  Shared<char> weight;
+  int64_t size;  // in elements
+  int64_t group_rows;
+  int64_t workspace_parts;
+  A x_scale;
+  A residual_scale;
+  DType weight_type;
+  DType x_type;
+  bool wants_dweight;
+  bool wants_dbias;
+  NormOptions<A> options;
+
+  explicit TypedBackward(const NormBackwardParams& params)
+      : sum(static_cast<const S*>(params.sum)),
+        statistics(static_cast<const Statistics<A>*>(params.statistics)),
+        dy(static_cast<const Y*>(params.dy)),
+        dsum(static_cast<const S*>(params.dsum)),
+        dx(params.dx),
+        dresidual(static_cast<S*>(params.dresidual)),
+        workspace(static_cast<A*>(params.gradients.workspace)),
+        weight(params.weight),
+        size(params.shape.rows * params.shape.width * params.shape.inner),
+        group_rows(params.shape.rows / params.gradients.groups),
+        workspace_parts(params.gradients.parts),
+        x_scale(params.x_scale),
+        residual_scale(params.residual_scale),
+        weight_type(params.weight_type),
+        x_type(params.x_type),
+        wants_dweight(params.gradients.weight),
+        wants_dbias(params.gradients.bias),
+        options(params.options.As<A>()) {}
+
+  bool IsAligned() const { return Aligned(16, sum, dy, dsum, dx, dresidual); }
+
+  // What a kernel reads for each element.
+  int StagedBytes() const { return sizeof(Y) + (dsum ? 2 : 1) * sizeof(S); }
+
+  // What dy is multiplied by.
+  __device__ A Gain(A weight) const { return options.out_scale * (weight + options.weight_offset); }
+
+  // A part's sums for the weight; those for the bias follow them.
+  __device__ A* PartSums(int64_t group, int64_t part, int64_t width) const {
+    return workspace + (group * workspace_parts + part) * 2 * width;
+  }
+
+  // Calls store(address, pack) for dx and for dresidual, from element `at` on.
+  template <int N, typename F>
+  __device__ __forceinline__ void Emit(int64_t at, const Pack<A, N>& ds, const F& store) const {
+    const auto emit = [&]<typename T>(T* to, A scale) {
+      Pack<A, N> scaled;
+#pragma unroll
+      for (int i = 0; i < N; ++i) scaled[i] = ds[i] * scale;
+      store(to + at, Narrow<T>(scaled));
+    };
+    if constexpr (std::is_same_v<S, float>) {
+      VisitBeside<A>(x_type, [&]<typename X>(X) { emit(static_cast<X*>(dx), x_scale); });
+    } else {
+      emit(static_cast<S*>(dx), x_scale);
+    }
+    if (dresidual) emit(dresidual, residual_scale);
+  }
+};
+
+}  // namespace jaxkern

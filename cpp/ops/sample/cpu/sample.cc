@@ -1,0 +1,178 @@
+#include "cpu/workers.h"
+
+#include <array>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "ops/sample/cut.h"
+
+namespace jaxkern {
+namespace {
+
+struct Picked {
+  int index;
+  double fraction;  // how far through that item's weight
+};
+
+// The item that lies `fraction` through the weights. It is never one of no weight.
+Picked Pick(std::span<const float> weights, double fraction) {
+  double left = fraction * std::accumulate(weights.begin(), weights.end(), 0.0);
+  Picked picked{0, 0};
+  for (size_t i = 0; i < weights.size() && left >= 0; left -= weights[i++]) {
+    if (weights[i] > 0) picked = {static_cast<int>(i), left / weights[i]};
+  }
+  return picked;
+}
+
+// One thread's scratch memory, which holds a row's masked logits padded to whole segments.
+class HostRow {
+ public:
+  explicit HostRow(const SampleParams& params)
+      : params_(params),
+        logits_(params.Segments() * kSegmentSize, -INFINITY),
+        maxima_(params.Segments()),
+        masses_(params.Segments()) {}
+
+  Outcome Sample(int64_t row) {
+    settings_ = params_.SettingsOf(row);
+    weighed_cut_ = NAN;
+    VisitUpToF32(params_.dtype, [&]<typename T>(T) { Read<T>(row); });
+    if (!Summarise() || !settings_.IsValid()) return {};
+    if (settings_.IsGreedy()) {
+      const float* segment = Segment(std::ranges::find(maxima_, largest_) - maxima_.begin());
+      return Outcome::Greedy(std::find(segment, segment + kSegmentSize, largest_) - Segment(0),
+                             largest_);
+    }
+    const float cut =
+        largest_ == INFINITY ? largest_ : FindCut(*this, params_, settings_, largest_, TopKBound());
+    const float total = Total(cut);
+    const auto [segment, fraction] = Pick(masses_, (params_.RandomOf(row) + 0.5) * 0x1p-32);
+    const int token = segment * kSegmentSize + Pick(Weights(segment, cut), fraction).index;
+    return Outcome::Drawn(settings_, token, logits_[token], cut, largest_, total);
+  }
+
+  float Total(float cut) {
+    for (size_t segment = 0; cut != weighed_cut_ && segment < masses_.size(); ++segment) {
+      masses_[segment] = 0;
+      if (maxima_[segment] < cut) continue;
+      auto weights = Weights(segment, cut);
+#pragma GCC unroll 9
+      for (int half = kSegmentSize / 2; half > 0; half /= 2) {
+        for (int i = 0; i < half; ++i) weights[i] += weights[i + half];
+      }
+      masses_[segment] = weights[0];
+    }
+    weighed_cut_ = cut;
+    return std::accumulate(masses_.begin(), masses_.end(), 0.0);
+  }
+
+  template <typename Measure>
+  FoundBin FindBin(const KeyRange range, uint32_t target, const Measure measure) const {
+    constexpr int kRun = 64;
+    std::array<uint32_t, kBins> bins{};
+    for (size_t first = 0; first < logits_.size(); first += kRun) {
+      if (KeyOf(maxima_[first / kSegmentSize]) < range.low) continue;
+      const float* run = &logits_[first];
+      int inside = 0;
+      for (int i = 0; i < kRun; ++i) inside += range.Contains(run[i]);
+      if (inside == 0) continue;
+      uint32_t places[kRun], measures[kRun];
+#pragma omp simd
+      for (int i = 0; i < kRun; ++i) {
+        // A choice would become a branch around the measure, which then would not vectorise.
+        const uint32_t if_inside = -uint32_t{range.Contains(run[i])};
+        places[i] = range.Contains(run[i]) ? range.BinOf(run[i]) : i;
+        measures[i] = measure(run[i], first + i) & if_inside;
+      }
+      // Additions to one bin wait for each other, so a run of ties is summed first.
+      uint32_t differences = 0, sum = 0;
+      for (int i = 0; i < kRun; ++i) differences |= places[i] ^ places[0], sum += measures[i];
+      if (differences == 0) {
+        bins[places[0]] += sum;
+      } else {
+        for (int i = 0; i < kRun; ++i) bins[places[i]] += measures[i];
+      }
+    }
+    FoundBin found{kBins - 1, 0};
+    while (found.bin >= 0 && found.above + bins[found.bin] < target)
+      found.above += bins[found.bin--];
+    return found;
+  }
+
+ private:
+  const float* Segment(int segment) const { return &logits_[segment * kSegmentSize]; }
+
+  template <typename T>
+  void Read(int64_t row) {
+    const T* source = static_cast<const T*>(params_.logits) + row * params_.vocabulary;
+    const TokenMask mask = params_.mask.Row(row);
+    const auto read_word = [&](int first, uint32_t count) {
+      const uint32_t word = mask.BitsFrom(first);
+      float* target = &logits_[first];
+#pragma omp simd
+      for (uint32_t i = 0; i < count; ++i) {
+        const float logit = Load(source + first + i) + 0.0f;  // -0 becomes 0
+        target[i] = word >> i & 1 ? logit : -INFINITY;
+      }
+    };
+    const int whole = params_.vocabulary / kTokensPerWord * kTokensPerWord;
+    for (int first = 0; first < whole; first += kTokensPerWord) read_word(first, kTokensPerWord);
+    if (whole < params_.vocabulary) read_word(whole, params_.vocabulary - whole);
+  }
+
+  // Finds the maxima. False if there is a NaN, or nothing above -inf.
+  bool Summarise() {
+    for (size_t segment = 0; segment < maxima_.size(); ++segment) {
+      const float* logits = Segment(segment);
+      uint32_t key = 0;
+      for (int i = 0; i < kSegmentSize; ++i) {
+        const float logit = logits[i];
+        const uint32_t own = KeyOf(logit) | -uint32_t{logit != logit};
+        key = own > key ? own : key;
+      }
+      if (key == UINT32_MAX) return false;
+      maxima_[segment] = ValueOf(key);
+    }
+    largest_ = std::ranges::max(maxima_);
+    return largest_ > -INFINITY;
+  }
+
+  // The k-th largest of the segments' maxima.
+  float TopKBound() const {
+    if (settings_.top_k == 0 || settings_.top_k > std::ssize(maxima_)) return kNoCut;
+    std::vector<float> maxima = maxima_;
+    std::nth_element(maxima.begin(), maxima.end() - settings_.top_k, maxima.end());
+    return std::max(*(maxima.end() - settings_.top_k), kNoCut);
+  }
+
+  std::array<float, kSegmentSize> Weights(int segment, float cut) const {
+    std::array<float, kSegmentSize> weights;
+    const float* logits = Segment(segment);
+    const Settings settings = settings_;  // copies, which the stores cannot alias
+    const float largest = largest_;
+    // In one loop, the choice would become a branch around the exponential.
+    for (int i = 0; i < kSegmentSize; ++i) weights[i] = settings.Weight(logits[i], largest);
+    for (int i = 0; i < kSegmentSize; ++i) weights[i] = logits[i] >= cut ? weights[i] : 0;
+    return weights;
+  }
+
+  const SampleParams& params_;
+  std::vector<float> logits_;
+  std::vector<float> maxima_;
+  std::vector<float> masses_;
+  Settings settings_{};
+  float largest_ = 0;
+  float weighed_cut_ = NAN;
+};
+
+}  // namespace
+
+void RunOnCpu(const Workers& workers, const SampleParams& params) {
+  ParallelFor(workers, params.rows, 16 * params.vocabulary, [&](int64_t begin, int64_t end) {
+    HostRow scratch(params);
+    for (int64_t row = begin; row < end; ++row) params.Write(row, scratch.Sample(row));
+  });
+}
+
+}  // namespace jaxkern

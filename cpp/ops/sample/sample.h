@@ -1,0 +1,172 @@
+// Sampling without a sort. Top-k, top-p and min-p each keep the logits from some value up, so a row
+// needs only that value, its cut. The draw then inverts the kept mass in the order of the ids.
+//
+// Masses are summed in segments of a fixed size, and across them as integers or in a fixed order,
+// so a token does not depend on how many threads share its row.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "ffi/backend.h"
+#include "ops/bitmask/bitmask.h"
+#include "ops/sample/threefry.h"
+
+namespace jaxkern {
+
+constexpr int kSegmentSize = 512;
+constexpr int kMaxVocabulary = 1 << 20;
+constexpr float kNoCut = -FLT_MAX;  // keeps all but -inf
+
+// 2 to a power that is at most 0, with results below 2^-126 flushed to zero.
+JAXKERN_HD float Exp2(float power) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+#else
+  // The library's function would keep loops from vectorising. This is within 2e-7 of it.
+  const uint32_t bits = BitCast<uint32_t>(power), lowest = BitCast<uint32_t>(-127.f);
+  const float bounded = BitCast<float>(bits < lowest ? bits : lowest);
+  const int32_t whole = static_cast<int32_t>(bounded - 0.5f);
+  const float y = (bounded - whole) * 0.69314718f;
+  const float series =
+      1 +
+      y * (1 + y * (1 / 2.f + y * (1 / 6.f + y * (1 / 24.f + y * (1 / 120.f + y * (1 / 720.f))))));
+  return series * BitCast<float>((whole + 127) << 23);
+#endif
+}
+
+// One row's settings.
+struct Settings {
+  float temperature;
+  int32_t top_k;  // 0 is off
+  float top_p;
+  float min_p;
+  float scale;  // from logits to powers of two
+
+  JAXKERN_HD static Settings Of(float temperature, int32_t top_k, float top_p, float min_p) {
+#ifdef __CUDA_ARCH__
+    const float scale = __fdividef(1.44269504f, temperature);
+#else
+    const float scale = 1.44269504f / temperature;
+#endif
+    return {temperature, top_k, top_p, min_p, fminf(fmaxf(scale, FLT_MIN), FLT_MAX)};
+  }
+
+  JAXKERN_HD bool IsValid() const {
+    return temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
+  }
+  JAXKERN_HD bool IsGreedy() const { return temperature < FLT_MIN; }
+
+  // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
+  JAXKERN_HD float Weight(float logit, float largest) const {
+    const float power = (logit - largest) * scale;
+#ifdef __CUDA_ARCH__
+    return Exp2(fminf(power, 0));
+#else
+    // The same with no choice, which GCC would turn into a branch.
+    return Exp2(BitCast<float>(BitCast<uint32_t>(power) & -uint32_t{power < 0}));
+#endif
+  }
+
+  JAXKERN_HD float KeptWeight(float logit, float largest, float cut) const {
+    const float weight = Weight(logit, largest);  // outside the choice, or that becomes a branch
+    return logit >= cut ? weight : 0;
+  }
+
+  JAXKERN_HD float MinPCut(float largest) const {
+    return min_p > 0 ? largest + log2f(min_p) / scale : kNoCut;
+  }
+};
+
+// What a row's logits and settings come to.
+struct Outcome {
+  int32_t token = -1;
+  float logprob = NAN;
+  float cut = NAN;
+  float largest = NAN;
+  float log_total = NAN;  // of the kept weights
+
+  JAXKERN_HD static Outcome Greedy(int32_t token, float largest) {
+    return {token, 0, largest, largest, 0};
+  }
+
+  JAXKERN_HD static Outcome Drawn(const Settings& settings, int32_t token, float logit, float cut,
+                                  float largest, float total) {
+    const float log_weight = logit == largest ? 0 : (logit - largest) / settings.temperature;
+    return {token, log_weight - logf(total), cut, largest, logf(total)};
+  }
+};
+
+// A Shared scalar that is read with no division and no branch, as each costs a lone row its time.
+template <typename T>
+class PerRow {
+ public:
+  PerRow(Shared<T> shared = {})
+      : data_(shared.data),
+        reciprocal_(shared.entry_size ? CeilDiv<uint64_t>(1ull << 63, shared.elements_per_entry)
+                                      : 0) {}
+
+  bool IsPresent() const { return data_; }
+
+  // Exact for under 2^32 rows.
+  JAXKERN_HD T At(int64_t row, T if_absent) const {
+    const uint64_t entry =
+        static_cast<__uint128_t>(2 * static_cast<uint64_t>(row)) * reciprocal_ >> 64;
+    return data_ ? data_[entry] : if_absent;
+  }
+
+ private:
+  const T* data_;
+  uint64_t reciprocal_;  // of the rows that share an entry, in units of 2^-63
+};
+
+// In the order of need: on the GPU each cache line of this costs a wait.
+struct SampleParams {
+  const void* logits;  // [rows, vocabulary]
+  TokenMask mask;      // of the first row
+  int64_t rows;
+  int32_t vocabulary;
+  DType dtype;
+  void* summaries;  // workspace [rows, segments] of 8 bytes, given only with no filter
+  int32_t* tokens;
+  float* logprobs;                // may be null
+  float* distributions;           // [rows, 3]: cut, largest and log_total; may be null
+  PerRow<float> temperature;      // each setting is absent when it is known to be off
+  const uint32_t* split_indices;  // if present, a row's key is that part of a split of `keys`
+  PerRow<ThreefryKey> keys;       // absent when the token is not wanted, or the rows are greedy
+  PerRow<int32_t> top_k;
+  PerRow<float> top_p;
+  PerRow<float> min_p;
+
+  JAXKERN_HD int Segments() const { return CeilDiv<uint32_t>(vocabulary, kSegmentSize); }
+
+  bool IsAllGreedy() const { return !keys.IsPresent() && !distributions; }
+
+  JAXKERN_HD Settings SettingsOf(int64_t row) const {
+    const int32_t k = top_k.At(row, 0);
+    return Settings::Of(temperature.At(row, 1), k > 0 && k < vocabulary ? k : 0, top_p.At(row, 1),
+                        min_p.At(row, 0));
+  }
+
+  // The row's token lies (random + 0.5) / 2^32 of the way through the kept mass.
+  JAXKERN_HD uint32_t RandomOf(int64_t row) const {
+    const ThreefryKey key = keys.At(row, {});
+    return (split_indices ? key.FoldIn(split_indices[row]) : key).FoldIn(0).first;
+  }
+
+  JAXKERN_HD void Write(int64_t row, const Outcome& outcome) const {
+    tokens[row] = outcome.token;
+    if (logprobs) logprobs[row] = outcome.logprob;
+    if (distributions) {
+      distributions[3 * row] = outcome.cut;
+      distributions[3 * row + 1] = outcome.largest;
+      distributions[3 * row + 2] = outcome.log_total;
+    }
+  }
+};
+
+void RunOnCpu(const Workers& workers, const SampleParams& params);
+void LaunchOnCuda(Stream stream, const SampleParams& params);
+
+}  // namespace jaxkern

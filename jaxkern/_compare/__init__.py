@@ -1,6 +1,0 @@
-"""Whether arrays and trees of them are close, and if not, where and by how much."""
-
-from jaxkern._compare.api import Comparison, allclose, compare
-from jaxkern._compare.report import assert_close
-
-__all__ = ["Comparison", "allclose", "assert_close", "compare"]

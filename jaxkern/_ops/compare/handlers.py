@@ -1,0 +1,53 @@
+"""What the native handlers take and give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxkern._core.primitive import Core
+
+MAX_RANK = 8
+DTYPES = frozenset(
+    map(
+        jnp.dtype,
+        ["bool", "float16", "bfloat16", "float32", "float64"]
+        + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)],
+    )
+)
+
+MOST_TILES = 4096  # more than a GPU cuts its work into
+_TILE_SIZE = 8192  # below which a tile is not worth its summary
+_SUMMARY_BYTES = 40
+
+
+def attributes(
+    ranks: Sequence[int], equal_nan: bool, slot_rank: int = 0, unstack_from: int = -1
+) -> dict[str, Any]:
+    return {
+        "ranks": "".join(map(str, ranks)),
+        "slot_rank": slot_rank,
+        "equal_nan": equal_nan,
+        "unstack_from": unstack_from,
+    }
+
+
+def compare_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
+    """The fields of a `Summary`, each with those of all the pairs end to end."""
+    counts, errors = Core((len(ranks),), jnp.uint32), Core((len(ranks),), real)
+    indices = Core((sum(ranks) or 1,), jnp.uint32)  # an empty operand would rule out a kernel
+    return [counts, errors, errors, indices, errors]
+
+
+def unstack_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
+    """The fields of each pair's `Comparison` in turn."""
+    count, error = Core((), jnp.uint32), Core((), real)
+    return [core for rank in ranks for core in (count, error, error, Core((rank,), jnp.uint32))]
+
+
+def workspace(size: int, pairs: int, most_tiles: int = MOST_TILES) -> Core:
+    """Room for the summaries of the tiles of `size` elements."""
+    tiles = jax.core.min_dim(size // _TILE_SIZE, most_tiles) + 1
+    return Core((tiles + pairs, _SUMMARY_BYTES), jnp.uint8)

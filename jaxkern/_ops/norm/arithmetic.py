@@ -1,0 +1,42 @@
+"""What the norms' references share. A batch element is `[width, inner]`, normalised on axis 0."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._core.checks import FLOAT_DTYPES
+
+
+class Options(NamedTuple):
+    x_scale: float
+    residual_scale: float
+    eps: float
+    weight_offset: float
+    out_scale: float
+    center: bool
+    round_to: np.dtype[Any]  # of the normalised value; the arithmetic dtype leaves it alone
+
+    def attributes(self) -> dict[str, Any]:
+        return {**self._asdict(), "round_to": FLOAT_DTYPES.index(self.round_to)}
+
+
+def rounded(value: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """`value` with the precision of `dtype`. XLA would drop a bare cast there and back."""
+    if dtype == value.dtype:
+        return value
+    kept = jax.lax.reduce_precision(value, jnp.finfo(value.dtype).nexp, jnp.finfo(dtype).nmant)
+    return kept.astype(dtype).astype(value.dtype)
+
+
+def measure(total: jax.Array, options: Options) -> tuple[jax.Array, jax.Array]:
+    """Each vector's mean, which is zero for an RMS norm, and its inverse deviation."""
+    mean = total.mean(0) if options.center else jnp.zeros(total.shape[1], total.dtype)
+    return mean, jax.lax.rsqrt(jnp.square(total - mean[None]).mean(0) + options.eps)
+
+
+def weighted(value: jax.Array, weight: jax.Array | None, options: Options) -> jax.Array:
+    if weight is None:
+        return value
+    return value * (weight.astype(value.dtype)[:, None] + options.weight_offset)

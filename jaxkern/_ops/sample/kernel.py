@@ -1,0 +1,120 @@
+"""The sampler's kernel, and its reference, which sorts. An absent setting is off."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._core.primitive import Core, Kernel
+from jaxkern._ops.bitmask import mask_row
+from jaxkern._ops.sample.distribution import is_greedy, log_weights
+
+THREEFRY = "threefry2x32"
+_SEGMENT_SIZE = 512
+
+
+def masked_f32(logits: jax.Array, bitmask: jax.Array | None) -> jax.Array:
+    return (logits if bitmask is None else mask_row(logits, bitmask)).astype(jnp.float32)
+
+
+def _find_cut(
+    logits: jax.Array,
+    temperature: jax.Array,
+    top_k: jax.Array | None,
+    top_p: jax.Array | None,
+    min_p: jax.Array | None,
+) -> jax.Array:
+    largest = logits.max()
+    cut = jnp.where(largest == jnp.inf, largest, jnp.finfo(jnp.float32).min)
+    descending = -jnp.sort(-logits, stable=False)
+    if top_k is not None:
+        kth = descending[jnp.clip(top_k, 1, len(logits)) - 1]
+        cut = jnp.where(top_k > 0, jnp.maximum(cut, kth), cut)
+    if top_p is not None:
+        # From the lightest up, so that a long tail is not lost to rounding.
+        weights = jnp.exp(log_weights(descending, temperature, cut, largest))
+        from_here = jax.lax.cumsum(weights, reverse=True)
+        kept = from_here > (1 - top_p) * from_here[0]
+        lowest_kept = jnp.where(kept & (weights > 0), descending, largest).min()
+        cut = jnp.where(top_p < 1, lowest_kept, cut)
+    if min_p is not None:
+        cut = jnp.where(min_p > 0, jnp.fmax(cut, largest + temperature * jnp.log(min_p)), cut)
+    return cut
+
+
+def _fraction(key: jax.Array | None, split_index: jax.Array | None) -> jax.Array:
+    if key is None:
+        return jnp.float32(0.5)
+    key = jax.random.wrap_key_data(key, impl=THREEFRY)
+    key = key if split_index is None else jax.random.fold_in(key, split_index)
+    bits = jax.random.key_data(jax.random.fold_in(key, 0))[0]
+    return (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def _draw(weights: jax.Array, fraction: jax.Array) -> jax.Array:
+    """The token that lies `fraction` through the weights; never one of no weight."""
+    through = jnp.cumsum(weights)
+    before = jnp.concatenate([jnp.zeros(1, jnp.float32), through[:-1]])
+    reached = (weights > 0) & (before <= fraction * through[-1])
+    return jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0).max()
+
+
+def _reference(
+    logits: jax.Array,
+    bitmask: jax.Array | None,
+    key: jax.Array | None,
+    split_index: jax.Array | None,
+    temperature: jax.Array | None,
+    top_k: jax.Array | None,
+    top_p: jax.Array | None,
+    min_p: jax.Array | None,
+    *,
+    with_logprob: bool,
+    with_distribution: bool,
+) -> list[jax.Array | None]:
+    logits = masked_f32(logits, bitmask)
+    temperature = jnp.float32(1) if temperature is None else temperature
+    fixed = jax.lax.stop_gradient((logits, temperature, top_k, top_p, min_p))
+    cut, largest = _find_cut(*fixed), fixed[0].max()
+    terms = log_weights(logits, temperature, cut, largest)
+    log_total = jnp.log(jnp.exp(terms).sum())
+
+    greedy = is_greedy(temperature)
+    token = jnp.where(
+        greedy,
+        jax.lax.argmax(logits, 0, jnp.int32),
+        _draw(jnp.exp(terms), _fraction(key, split_index)),
+    )
+    logprob = jnp.where(greedy, 0, terms[token] - log_total)
+    distribution = jnp.stack(
+        [jnp.where(greedy, largest, cut), largest, jnp.where(greedy, 0, log_total)]
+    )
+    valid = (largest > -jnp.inf) & ~jnp.isnan(logits).any() & (temperature >= 0)
+    for probability in (top_p, min_p):
+        if probability is not None:
+            valid &= (probability >= 0) & (probability <= 1)
+    return [
+        jnp.where(valid, token, -1),
+        jnp.where(valid, logprob, jnp.nan) if with_logprob else None,
+        jnp.where(valid, distribution, jnp.nan) if with_distribution else None,
+    ]
+
+
+def _workspace(logits: Core, *others: Core | None, **_: bool) -> list[Core | None]:
+    """With no filter, the GPU keeps a summary of each segment between two launches."""
+    (size,), filters = logits.shape, others[-3:]
+    needed = size > _SEGMENT_SIZE and not any(filters)
+    return [Core((-(-size // _SEGMENT_SIZE), 2), jnp.uint32) if needed else None]
+
+
+kernel = Kernel(
+    name="sample",
+    reference=_reference,
+    core_ranks=(1, 1, 1, 0, 0, 0, 0, 0),
+    shared=(2, 4, 5, 6, 7),
+    results=lambda *_, with_logprob, with_distribution: [
+        Core((), jnp.int32),
+        Core((), jnp.float32) if with_logprob else None,
+        Core((3,), jnp.float32) if with_distribution else None,
+    ],
+    workspace=_workspace,
+    attributes=lambda **_: {},
+)

@@ -1,5 +1,0 @@
-"""The fused sampler, and the distribution that it draws from."""
-
-from jaxkern._sample.api import log_probs, sample
-
-__all__ = ["log_probs", "sample"]
