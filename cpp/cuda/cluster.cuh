@@ -15,15 +15,15 @@ constexpr bool kHasClusters = false;
 #endif
 
 // A barrier over the whole cluster. It waits for earlier stores and empties the L1 cache.
-__device__ __forceinline__ void SyncCluster() {
+__device__ __forceinline__ void ClusterSync() {
   JAXKERN_CLUSTER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
 }
 
 // Counts the bytes that arrive in this block's shared memory, in rounds. It lives there too.
-// Unlike SyncCluster, waiting on it disturbs neither global stores nor the cache.
-class Mailbox {
+// Unlike ClusterSync, waiting on it disturbs neither global stores nor the cache.
+class Mbarrier {
  public:
-  // One thread opens it. A SyncCluster must follow before any block sends.
+  // One thread opens it. A ClusterSync must follow before any block sends.
   __device__ void Open() {
     JAXKERN_CLUSTER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address(this)) : "memory");
   }
@@ -35,7 +35,7 @@ class Mailbox {
         "r"(bytes) : "memory");
   }
 
-  // Writes `value` at `slot`'s place in block `rank`, and counts it in that block's mailbox.
+  // Writes `value` at `slot`'s place in block `rank`, and counts it in that block's mbarrier.
   template <typename T>
   __device__ void Send(unsigned rank, T* slot, const T& value) {
     [[maybe_unused]] const auto words = BitCast<Pack<uint32_t, sizeof(T) / 4>>(value);

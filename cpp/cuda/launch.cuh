@@ -55,20 +55,20 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;       // blocks in a cluster, along x
-  bool starts_early = false;  // the kernel calls AwaitPreviousKernel
+  unsigned cluster = 1;           // blocks in a cluster, along x
+  bool dependent_launch = false;  // the kernel calls GridDependencyWait
 };
 
 // On Hopper a kernel may start while the one before it ends, which hides part of the launch. It
 // must then touch nothing that earlier kernels write or read before this call.
-__device__ __forceinline__ void AwaitPreviousKernel() {
+__device__ __forceinline__ void GridDependencyWait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel start now, if it was launched to start early.
-__device__ __forceinline__ void AdmitNextKernel() {
+__device__ __forceinline__ void LaunchDependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -105,7 +105,7 @@ class LaunchConfig {
     config_ = {grid.blocks, grid.threads, grid.shared_bytes, stream, attributes_, 0};
     if (grid.cluster > 1)
       Add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
-    if (grid.starts_early && CompiledForHopper(kernel)) {
+    if (grid.dependent_launch && CompiledForHopper(kernel)) {
       Add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }

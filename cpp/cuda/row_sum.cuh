@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/block.cuh"
 #include "cuda/cluster.cuh"
+#include "cuda/reduce.cuh"
 
 namespace jaxkern {
 
@@ -15,8 +15,8 @@ class RowSum {
   __device__ RowSum(void* shared, int parts)
       : shared_(static_cast<Values*>(shared)), parts_(parts) {
     if (IsClustered()) {
-      if (threadIdx.x < 2) Mailboxes()[threadIdx.x].Open();
-      SyncCluster();
+      if (threadIdx.x < 2) Mbarriers()[threadIdx.x].Open();
+      ClusterSync();
     }
   }
 
@@ -31,7 +31,7 @@ class RowSum {
     const int count = blockDim.x / kWarpSize * parts_;
     Values* slots = shared_ + (2 * threadIdx.y + turn) * count;
     if (IsClustered()) {
-      values = ShareInCluster(values, slots, count, Mailboxes()[turn], round);
+      values = ShareInCluster(values, slots, count, Mbarriers()[turn], round);
     } else {
       values = ShareInBlock(values, slots, count);
     }
@@ -41,9 +41,9 @@ class RowSum {
  private:
   __device__ bool IsClustered() const { return kMayCluster && parts_ > 1; }
 
-  __device__ static Mailbox* Mailboxes() {
-    __shared__ Mailbox mailboxes[2];
-    return mailboxes;
+  __device__ static Mbarrier* Mbarriers() {
+    __shared__ Mbarrier mbarriers[2];
+    return mbarriers;
   }
 
   __device__ static Values SumInWarp(Values values, int lanes) {
@@ -66,13 +66,13 @@ class RowSum {
     return lane < count ? slots[lane] : Splat<A, K>(0);
   }
 
-  __device__ Values ShareInCluster(const Values& sum, Values* slots, int count, Mailbox& mailbox,
+  __device__ Values ShareInCluster(const Values& sum, Values* slots, int count, Mbarrier& mbarrier,
                                    unsigned round) const {
     const int lane = Lane();
     const int warp = ((blockIdx.x & (parts_ - 1)) * blockDim.x + threadIdx.x) / kWarpSize;
-    if (threadIdx.x == 0) mailbox.Expect(count * sizeof(Values));
-    if (lane < parts_) mailbox.Send(lane, slots + warp, sum);
-    mailbox.Wait(round);
+    if (threadIdx.x == 0) mbarrier.Expect(count * sizeof(Values));
+    if (lane < parts_) mbarrier.Send(lane, slots + warp, sum);
+    mbarrier.Wait(round);
     Values share = Splat<A, K>(0);
 #pragma unroll 1
     for (int slot = lane; slot < count; slot += kWarpSize) {

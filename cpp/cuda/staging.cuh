@@ -8,7 +8,7 @@
 namespace jaxkern {
 
 // Ends a batch of this thread's fetches.
-__device__ __forceinline__ void EndBatch() {
+__device__ __forceinline__ void CpAsyncCommit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -16,7 +16,7 @@ __device__ __forceinline__ void EndBatch() {
 
 // Returns when all but the last kPending batches have arrived.
 template <int kPending = 0>
-__device__ __forceinline__ void AwaitBatches() {
+__device__ __forceinline__ void CpAsyncWait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
@@ -25,8 +25,8 @@ __device__ __forceinline__ void AwaitBatches() {
 // Has the copy engine bring elements to L2 (Hopper and later). Their address and their size in
 // bytes are multiples of 16.
 template <typename T>
-__device__ __forceinline__ void BringToL2([[maybe_unused]] const T* from,
-                                          [[maybe_unused]] unsigned count) {
+__device__ __forceinline__ void TmaPrefetchToL2([[maybe_unused]] const T* from,
+                                                [[maybe_unused]] unsigned count) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
                "r"(count * unsigned{sizeof(T)}));
@@ -35,11 +35,11 @@ __device__ __forceinline__ void BringToL2([[maybe_unused]] const T* from,
 
 // Each of `owners` has `count` slots, of one pack each.
 template <typename T, int N>
-class Slots {
+class StagingBuffer {
  public:
   // Takes its memory from `*unused`, and moves that on.
-  __device__ Slots(char** unused, int count, int owner = ThreadInBlock(),
-                   int owners = ThreadsInBlock())
+  __device__ StagingBuffer(char** unused, int count, int owner = ThreadInBlock(),
+                           int owners = ThreadsInBlock())
       : words_(reinterpret_cast<Word*>(*unused) + owner), owners_(owners) {
     *unused += count * owners * sizeof(Pack<T, N>);
   }

@@ -38,7 +38,7 @@ struct Verdict {
 template <typename A>
 __global__ void __launch_bounds__(kCompareThreads)
     Probe(const __grid_constant__ Table<1> table, bool* results) {
-  AdmitNextKernel();
+  LaunchDependents();
   Tile tile = table.TileAt(0);
   tile.end = min(tile.end, int64_t{kCompareThreads});
 #pragma unroll 1
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kCompareThreads)
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kCompareThreads, 3)
     FindMismatch(const __grid_constant__ Table<kPairs> table, bool* results) {
-  AwaitPreviousKernel();
+  GridDependencyWait();
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
     volatile bool* result = results + element * table.batch.slots;
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kCompareThreads)
     FindMismatchInLine(const T* a, const T* b, int64_t packs, Tolerances tolerances,
                        volatile bool* result) {
   constexpr int N = kPackSize<T>;
-  AwaitPreviousKernel();
+  GridDependencyWait();
   const Tolerance<float> tolerance = tolerances.For<float>(0);
   int steps = 0;
 #pragma unroll 1
@@ -115,7 +115,7 @@ bool LaunchIfOneLine(Stream stream, const AllcloseParams& params, const Entry& e
     return false;
   }
   const auto launch = [&]<typename T>(T) {
-    Grid grid{.threads = kCompareThreads, .starts_early = true};
+    Grid grid{.threads = kCompareThreads, .dependent_launch = true};
     const int64_t resident = ResidentBlocks(FindMismatchInLine<T>, grid);
     grid.blocks = GridX(std::min(CeilDiv(pair.size, entry.StepSize()), resident));
     Launch(FindMismatchInLine<T>, grid, stream, reinterpret_cast<const T*>(pair.a.data),
@@ -131,7 +131,7 @@ bool LaunchIfOneLine(Stream stream, const AllcloseParams& params, const Entry& e
 template <typename A, int kPairs>
 void LaunchSearch(Stream stream, Table<kPairs>& table, bool* results) {
   table.CutIntoTiles(1);
-  Grid grid{.threads = kCompareThreads, .starts_early = true};
+  Grid grid{.threads = kCompareThreads, .dependent_launch = true};
   const int64_t resident = ResidentBlocks(FindMismatch<A, kPairs>, grid);
   grid.blocks = dim3(GridX(std::min(table.Tiles(), CeilDiv(resident, table.batch.size))),
                      GridY(table.batch.size));

@@ -102,7 +102,7 @@ __device__ __forceinline__ Summary<A> MergeThreads(Summary<A> summary) {
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kCompareThreads, 3)
     SummariseTiles(const __grid_constant__ Table<kPairs> table, Summary<A>* summaries) {
-  AdmitNextKernel();
+  LaunchDependents();
   const Tile tile = table.TileAt(blockIdx.x);
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kCompareThreads)
   const int begin = table.first_tiles[blockIdx.x], end = table.first_tiles[blockIdx.x + 1];
   const int tiles = table.first_tiles[gridDim.x];
   const Report& report = table.reports[blockIdx.x];
-  AwaitPreviousKernel();
+  GridDependencyWait();
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
     Summary<A> summary;
@@ -163,7 +163,7 @@ void LaunchTable(Stream stream, const CompareParams& params, Table<kPairs>& tabl
   Launch(SummariseTiles<A, kPairs>, {dim3(table.Tiles(), rows), kCompareThreads}, stream, table,
          summaries);
   Launch(MergeTiles<A, kPairs>,
-         {.blocks = dim3(table.count, rows), .threads = kCompareThreads, .starts_early = true},
+         {.blocks = dim3(table.count, rows), .threads = kCompareThreads, .dependent_launch = true},
          stream, reports, summaries);
 }
 

@@ -1,4 +1,4 @@
-#include "cuda/block.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/guide/guide.h"
 
 namespace jaxkern::guide {
@@ -82,8 +82,8 @@ __device__ void SettleWords(const BitmaskParams& params, int64_t row, const RowG
 __global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
     PlanMasks(BitmaskParams params) {
   Frame scratch[kMaxDepth];
-  AwaitPreviousKernel();
-  AdmitNextKernel();
+  GridDependencyWait();
+  LaunchDependents();
   const int64_t row = blockIdx.x;
   const RowGuide guide(params.in, row, scratch);
   if (blockIdx.y == 0) {
@@ -101,9 +101,9 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
 
   const int64_t first_row = int64_t{blockIdx.x} * kWalkThreads;
   const bool has_row = first_row + threadIdx.x < params.in.row_count;
-  AwaitPreviousKernel();
+  GridDependencyWait();
   const auto [before, total] =
-      Block().Scan(has_row ? params.run_counts[first_row + threadIdx.x] : 0);
+      BlockReducer().Scan(has_row ? params.run_counts[first_row + threadIdx.x] : 0);
   runs_before[threadIdx.x] = before;
   __syncthreads();
 
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
 // A warp copies a row, unless it is updated in place, and then its first lane walks the token.
 __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
   __shared__ Frame scratch[kMaxDepth];
-  AwaitPreviousKernel();
+  GridDependencyWait();
   const int64_t row = blockIdx.x;
   const uint32_t token = params.tokens[row];
   const RowGuide guide(params.in, row, scratch);
@@ -157,16 +157,18 @@ unsigned RowBlocks(const Operands& in) {
 
 void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
   const dim3 plan(RowBlocks(params.in), 1 + CeilDiv(params.in.sizes.mask_words, kPlanWords));
-  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads, .starts_early = true}, stream,
+  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads, .dependent_launch = true}, stream,
          params);
   const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
   const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
-  Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .starts_early = true}, stream, params);
+  Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .dependent_launch = true}, stream,
+         params);
 }
 
 void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
-  Launch(AdvanceRows, {.blocks = RowBlocks(params.in), .threads = kWarpSize, .starts_early = true},
-         stream, params);
+  Launch(AdvanceRows,
+         {.blocks = RowBlocks(params.in), .threads = kWarpSize, .dependent_launch = true}, stream,
+         params);
 }
 
 }  // namespace jaxkern::guide

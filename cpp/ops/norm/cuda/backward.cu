@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kMaxLines* kWarpSize)
   __shared__ A totals[kMaxLines * kWarpSize];
   void* const gradient = blockIdx.z ? gradients.bias : gradients.weight;
   const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
-  AwaitPreviousKernel();
+  GridDependencyWait();
   if (!gradient) return;
   for (int64_t group = blockIdx.y; group < gradients.groups; group += gridDim.y) {
     const A* sums = static_cast<const A*>(gradients.workspace) +
@@ -54,7 +54,7 @@ void LaunchOnCuda(Stream stream, const NormBackwardParams& params) {
   const Grid grid{
       .blocks = dim3(CeilDiv(width, kWarpSize), GridY(params.gradients.groups), 2),
       .threads = dim3(kWarpSize, std::min<int64_t>(CeilDiv(parts, kBatch), kMaxLines)),
-      .starts_early = true,
+      .dependent_launch = true,
   };
   VisitFloat(params.sum_type, [&]<typename S>(S) {
     Launch(AddParts<Arithmetic<S>>, grid, stream, params.gradients, parts, width,

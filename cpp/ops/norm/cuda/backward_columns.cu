@@ -23,8 +23,8 @@ __global__ void __maxnreg__(80)
   char* unused = shared;
   A* const sums_on_chip = reinterpret_cast<A*>(shared + plan.shared_bytes);
   const bool is_on_chip = in.workspace && shape.width <= kMaxWidthOnChip;
-  const Slots<S, N> sums(&unused, plan.slots);
-  const Slots<Y, N> dys(&unused, plan.slots);
+  const StagingBuffer<S, N> sums(&unused, plan.slots);
+  const StagingBuffer<Y, N> dys(&unused, plan.slots);
   const int64_t group_tiles = in.group_rows * plan.tiles_per_row;
 
   const auto differentiate = [&](const Tile<N>& tile, A* part_sums, bool adds) {
@@ -40,11 +40,11 @@ __global__ void __maxnreg__(80)
     const auto stage = [&](int64_t first, int count) {
       tile.Fetch(sums, in.sum, first, count);
       tile.Fetch(dys, in.dy, first, count);
-      EndBatch();
+      CpAsyncCommit();
       // It is read only once, and staging it too would narrow the tile.
       for (int slot = 0; in.dsum && slot < count; ++slot)
         PrefetchToL2(in.dsum + tile.At(first + slot));
-      AwaitBatches();
+      CpAsyncWait();
     };
     const auto normalise = [&](int slot) {
       Values values = Widen(sums[slot]);

@@ -87,7 +87,7 @@ class RowWorker {
 #pragma unroll 1
     for (int stage = 0; stage < schedule_.stages; ++stage) {
       if (is_live(stage)) FetchRow(stage, at + stage * step);
-      EndBatch();
+      CpAsyncCommit();
     }
     LoadGains(in_.weight.For(first_row));
 
@@ -97,7 +97,7 @@ class RowWorker {
       const Statistics<A> current = next;
       statistics += row_step;
       if (is_live(1)) next = *statistics;
-      schedule_.stages == 2 ? AwaitBatches<1>() : AwaitBatches<0>();
+      schedule_.stages == 2 ? CpAsyncWait<1>() : CpAsyncWait<0>();
 
       Pack<A, 2> totals = {};
 #pragma unroll
@@ -117,11 +117,11 @@ class RowWorker {
         if (refills && !ends_array) Fetch(stage, k, ahead);
       }
       if (refills && ends_array) FetchRow(stage, ahead);
-      EndBatch();
+      CpAsyncCommit();
       stage = stage + 1 < schedule_.stages ? stage + 1 : 0;
     }
 
-    if (adds && schedule_.log_cluster > 0) SyncCluster();  // columns change hands between phases
+    if (adds && schedule_.log_cluster > 0) ClusterSync();  // columns change hands between phases
     if (in_.wants_dweight) Flush(dweights, block_column, part_sums, adds);
     if (in_.wants_dbias) Flush(dbiases, block_column, part_sums + width_, adds);
   }
@@ -191,9 +191,9 @@ class RowWorker {
     const int wanted = min(Left(0), schedule_.packs * Span()) + (rows - 1) * width_;
     const int count = min(in_.size - at, int64_t{wanted}) & kWhole;
     if (count <= 0) return;
-    BringToL2(in_.sum + at, count);
-    BringToL2(in_.dy + at, count);
-    if (in_.dsum) BringToL2(in_.dsum + at, count);
+    TmaPrefetchToL2(in_.sum + at, count);
+    TmaPrefetchToL2(in_.dy + at, count);
+    if (in_.dsum) TmaPrefetchToL2(in_.dsum + at, count);
   }
 
   __device__ __forceinline__ Values Normalised(int slot, const Statistics<A>& statistics) const {
@@ -268,11 +268,11 @@ class RowWorker {
   const TypedBackward<S, Y>& in_;
   const Schedule& schedule_;
   const int width_;
-  const Slots<A, N> gains_;
+  const StagingBuffer<A, N> gains_;
   char* const staging_;
-  const Slots<S, N> sums_;
-  const Slots<Y, N> dys_;
-  const Slots<S, N> dsums_;
+  const StagingBuffer<S, N> sums_;
+  const StagingBuffer<Y, N> dys_;
+  const StagingBuffer<S, N> dsums_;
   RowSum<A, 2, kHasClusters> row_sum_;
   int column_;  // of this thread's first pack; negative if that starts in the row before
 };

@@ -80,8 +80,8 @@ struct Tile {
 
   // Starts to copy `count` turns of an array.
   template <typename T>
-  __device__ __forceinline__ void Fetch(const Slots<T, N>& slots, const T* array, int64_t first,
-                                        int count) const {
+  __device__ __forceinline__ void Fetch(const StagingBuffer<T, N>& slots, const T* array,
+                                        int64_t first, int count) const {
     const T* from = array + At(first);
 #pragma unroll 4
     for (int slot = 0; slot < count; ++slot, from += stride) slots.Fetch(slot, from);

@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
   using Values = Pack<A, N>;
   extern __shared__ __align__(16) char shared[];
   char* unused = shared;
-  const Slots<S, N> sums(&unused, plan.slots);
-  const Slots<X, N> xs(&unused, in.residual ? plan.slots : 0);
+  const StagingBuffer<S, N> sums(&unused, plan.slots);
+  const StagingBuffer<X, N> xs(&unused, in.residual ? plan.slots : 0);
 
 #pragma unroll 1
   for (int64_t index = blockIdx.x; index < params.shape.rows * plan.tiles_per_row;
@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
     const auto stage = [&](int64_t first, int count) {
       if (in.residual) tile.Fetch(xs, in.x, first, count);
       tile.Fetch(sums, in.residual ? in.residual : reinterpret_cast<const S*>(in.x), first, count);
-      EndBatch();
-      AwaitBatches();
+      CpAsyncCommit();
+      CpAsyncWait();
       if (in.residual) {
 #pragma unroll 2
         for (int slot = 0; slot < count; ++slot) sums.Put(slot, in.Sum(xs[slot], sums[slot]));

@@ -1,6 +1,6 @@
 // The forward pass for the few rows of a decoding step. Its time is the latency of one block, so
 // it serves only the usual options and spends no instruction on the others.
-#include "cuda/block.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/norm/cuda/forward.cuh"
 
 namespace jaxkern {

@@ -1,6 +1,6 @@
 // The forward pass for rows that take a cluster to hold. The cluster stays for further rows, which
 // the copy engine brings to shared memory while the threads work on the present one.
-#include "cuda/block.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/norm/cuda/forward_row.cuh"
 
 namespace jaxkern {
@@ -25,9 +25,9 @@ class NextRow {
     return array_ ? share.RunPacks() * sizeof(Pack<T, N>) : 0;
   }
 
-  __device__ void Fetch(const auto& share, Mailbox& mailbox) {
+  __device__ void Fetch(const auto& share, Mbarrier& mbarrier) {
     if (Lane() == 0 && Bytes(share) > 0) {
-      mailbox.Fetch(run_, share.InArray(array_, 0), Bytes(share));
+      mbarrier.Fetch(run_, share.InArray(array_, 0), Bytes(share));
     }
     if (array_ && share.Has(kPacks)) loose_ = LoadPack<1>(share.InArray(array_, kPacks));
   }
@@ -59,30 +59,30 @@ __global__ void __launch_bounds__(kMaxThreads)
     constexpr int kAhead = kRagged ? 0 : 32 / sizeof(Pack<P, N>);
     using RowShare = Share<N, kPacks, kRagged, true>;
     extern __shared__ __align__(16) char shared[];
-    __shared__ Mailbox mailboxes[kMaxThreads / kWarpSize];
+    __shared__ Mbarrier mbarriers[kMaxThreads / kWarpSize];
     char* unused = shared;
     NextRow<X, N, kPacks> x(args.in.x, &unused);
     NextRow<S, N, kPacks> residual(args.in.residual, &unused);
-    Mailbox& mailbox = mailboxes[Warp()];
+    Mbarrier& mbarrier = mbarriers[Warp()];
     const bool leads_warp = Lane() == 0;
     unsigned lane = (blockIdx.x & ((1 << log_parts) - 1)) * blockDim.x + threadIdx.x;
     const auto fetch = [&](unsigned row) {
       const RowShare share(args, row, lane);
       __syncwarp();  // every lane has taken the last row
-      if (leads_warp) mailbox.Expect(x.Bytes(share) + residual.Bytes(share));
-      x.Fetch(share, mailbox);
-      residual.Fetch(share, mailbox);
+      if (leads_warp) mbarrier.Expect(x.Bytes(share) + residual.Bytes(share));
+      x.Fetch(share, mbarrier);
+      residual.Fetch(share, mbarrier);
     };
 
     const unsigned first_row = blockIdx.x >> log_parts, stride = gridDim.x >> log_parts;
-    if (leads_warp) mailbox.Open();
+    if (leads_warp) mbarrier.Open();
     fetch(first_row);
     RowSum<Arithmetic<S>, 1, true> row_sum(unused, 1 << log_parts);
 #pragma unroll 1
     for (unsigned row = first_row, round = 0; row < args.group_rows; row += stride, ++round) {
       asm volatile("" : "+r"(lane));  // what is derived from it would be hoisted, and spill
       const RowShare share(args, row, lane);
-      mailbox.Wait(round);
+      mbarrier.Wait(round);
       auto xs = x.Take(share);
       auto residuals = residual.Take(share);
       fetch(row + stride);

@@ -30,7 +30,7 @@ class alignas(16) Histogram {
   }
 
   // `sum` is that of this thread's bin.
-  __device__ static FoundBin Find(Block& block, uint32_t sum, uint32_t target) {
+  __device__ static FoundBin Find(BlockReducer& block, uint32_t sum, uint32_t target) {
     const auto [above, total] = block.Scan(sum);
     if (total < target) return {-1, 0};
     return block.Broadcast(FoundBin{static_cast<int>(OwnBin()), above}, target - 1 - above < sum);

@@ -20,7 +20,7 @@ class RowTeam {
     if (size() > 1) JAXKERN_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory");
   }
 
-  __device__ void Sync() const { size() > 1 ? SyncCluster() : __syncthreads(); }
+  __device__ void Sync() const { size() > 1 ? ClusterSync() : __syncthreads(); }
 
   // The same place in the shared memory of block `rank`.
   template <typename T>

@@ -22,8 +22,8 @@ __device__ SegmentSummary* WorkspaceOf(const SampleParams& params, int64_t row) 
 template <typename T, bool kGreedy>
 __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
     SummariseSegments(const __grid_constant__ SampleParams params) {
-  AwaitPreviousKernel();
-  AdmitNextKernel();  // in this order, so that the next kernel may read the operands at once
+  GridDependencyWait();
+  LaunchDependents();  // in this order, so that the next kernel may read the operands at once
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * kSummaryWarps + Warp();
   if (row >= params.rows || segment >= params.Segments()) return;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   SummarisedRow<T, kRun> row(params, index, settings, WorkspaceOf(params, index));
   uint32_t random = kGreedy ? 0 : params.RandomOf(index);
   asm volatile("" : "+r"(random));  // or the compiler would put its arithmetic after the wait
-  AwaitPreviousKernel();
+  GridDependencyWait();
   const auto run = row.OwnRun();
   if (row.NeedsDraw(run)) row.Draw(run, row.largest == INFINITY ? INFINITY : kNoCut, random);
 }
@@ -81,7 +81,7 @@ template <typename T>
 __global__ void __launch_bounds__(kSampleThreads, 2)
     SampleInClusters(const __grid_constant__ SampleParams params, SharedLayout layout) {
   extern __shared__ __align__(16) char shared[];
-  AwaitPreviousKernel();
+  GridDependencyWait();
   const int64_t index = RowIndex();
   if (index >= params.rows) return;
   ClusterRow<T> row(params, index, layout, shared);
@@ -94,12 +94,12 @@ void LaunchTwoKernels(Stream stream, const SampleParams& params) {
   Launch(SummariseSegments<T, kGreedy>,
          {.blocks = BlocksFor(params.rows, CeilDiv(segments, kSummaryWarps)),
           .threads = kSummaryWarps * kWarpSize,
-          .starts_early = true},
+          .dependent_launch = true},
          stream, params);
   Launch(DrawFromSummaries<T, kGreedy, kRun>,
          {.blocks = BlocksFor(params.rows, 1),
           .threads = kGreedy ? CeilDiv(segments, kRun * kWarpSize) * kWarpSize : kSampleThreads,
-          .starts_early = true},
+          .dependent_launch = true},
          stream, params);
 }
 
@@ -122,7 +122,7 @@ void LaunchFiltered(Stream stream, const SampleParams& params) {
                 .threads = kSampleThreads,
                 .shared_bytes = shared_bytes,
                 .cluster = parts,
-                .starts_early = true};
+                .dependent_launch = true};
   };
 
   // As many blocks as can each have a multiprocessor, while each warp has a segment. Clusters do

@@ -1,8 +1,8 @@
 // A warp reads and summarises one segment of a row.
 #pragma once
 
-#include "cuda/block.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/sample/cut.h"
 
 namespace jaxkern {

@@ -18,7 +18,7 @@ struct Point {
   uint64_t offset;  // into this thread's units; it wraps round if the point comes before them
   uint64_t total;
 
-  __device__ static Point Find(Block& block, uint64_t units, uint32_t random) {
+  __device__ static Point Find(BlockReducer& block, uint64_t units, uint32_t random) {
     const auto [before, total] = block.Scan(units);
     return {__umul64hi(total, uint64_t{random} << 32 | 1u << 31) - before, total};
   }
@@ -37,7 +37,7 @@ struct SummaryRun {
 
   __device__ static int First() { return threadIdx.x * kRun; }
 
-  __device__ float Largest(Block& block) const {
+  __device__ float Largest(BlockReducer& block) const {
     uint32_t key = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) key = max(key, items[i].max_key);
@@ -45,7 +45,7 @@ struct SummaryRun {
   }
 
   // The summary of the whole of a greedy row.
-  __device__ SegmentSummary Best(Block& block) const {
+  __device__ SegmentSummary Best(BlockReducer& block) const {
     uint64_t best = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
@@ -65,7 +65,7 @@ struct SummarisedRow {
   const RowReader<T> reader;
   const int segments;
   SegmentSummary* const summaries;
-  Block block;
+  BlockReducer block;
   float largest;  // NaN if any allowed logit is
 
   __device__ SummarisedRow(const SampleParams& params, int64_t index, const Settings& settings,

@@ -1,7 +1,7 @@
 #include <bit>
 
-#include "cuda/block.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/splice/splice.h"
 
 namespace jaxkern {
@@ -29,7 +29,7 @@ __device__ int CountFlags(const uint8_t* flags, int64_t size) {
 // Lists each sequence's true positions. A block takes one span of tokens, and counts the spans
 // before it again for itself: a mask is so small that this is quicker than a second launch.
 __global__ void __launch_bounds__(kListThreads) ListPositions(MergeParams params, int64_t span) {
-  Block block;
+  BlockReducer block;
   const int64_t tokens = params.copy.tokens;
   const int64_t begin = blockIdx.x * span, end = min(begin + span, tokens);
   for (int64_t sequence = blockIdx.y; sequence < params.copy.sequences; sequence += gridDim.y) {

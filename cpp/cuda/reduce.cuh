@@ -54,8 +54,8 @@ struct Prefix {
   T total;
 };
 
-// Each call is one barrier. A kernel makes all of them through one Block.
-class Block {
+// Each call is one barrier. A kernel makes all of them through one BlockReducer.
+class BlockReducer {
  public:
   template <std::unsigned_integral T>
   __device__ T Max(T value) {
