@@ -10,8 +10,8 @@ from jaxkern._guide import state as row_at
 from jaxkern._guide.state import NO_BUDGET, Status
 from jaxkern._guide.token_index import REAL_MASK, STOP_MASK, TokenIndex
 from jaxkern.grammar import _table as at
-from jaxkern.grammar._distances import NEVER
 from jaxkern.grammar._limits import FREE_DEPTH, MAX_DEPTH
+from jaxkern.grammar._passes.distances import NEVER
 
 Index: TypeAlias = TokenIndex[jax.Array]
 

@@ -23,7 +23,7 @@ def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Tabl
             f"{name} must be a Grammar or None, got {type(grammar).__name__}; "
             "Grammar.from_json_schema and Grammar.from_regex make one"
         )
-    for token in grammar._automaton.network.special_tokens:
+    for token in grammar._automaton.nfa.special_tokens:
         if token >= len(vocabulary.tokens):
             problem = f"the vocabulary has only {len(vocabulary.tokens)} tokens"
         elif token in vocabulary.stop_tokens:

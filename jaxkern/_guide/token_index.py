@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern.grammar._charset import NOT_PLAIN
+from jaxkern.grammar._regular.charset import NOT_PLAIN
 
 Array = TypeVar("Array")
 

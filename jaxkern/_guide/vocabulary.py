@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkern._guide import token_index, tokenizers
-from jaxkern.grammar._distances import Alphabet
 from jaxkern.grammar._limits import MAX_DEPTH
+from jaxkern.grammar._passes.distances import Alphabet
 
 
 class Vocabulary:

@@ -1,8 +1,6 @@
-"""Takes a network through the compiler's passes, and keeps the result."""
+"""Takes an NFA through the compiler's passes, and keeps the result."""
 
 from jaxkern.grammar import _table
-from jaxkern.grammar._determinize import Clash, determinize
-from jaxkern.grammar._distances import NEVER, Alphabet, Distances, measure, measure_in
 from jaxkern.grammar._limits import (
     FREE_DEPTH,
     MAX_DEPTH,
@@ -11,7 +9,9 @@ from jaxkern.grammar._limits import (
     LimitError,
     metered,
 )
-from jaxkern.grammar._network import BYTES, Network
+from jaxkern.grammar._nfa import BYTES, NFA
+from jaxkern.grammar._passes.determinize import Conflict, determinize
+from jaxkern.grammar._passes.distances import NEVER, Alphabet, Distances, measure, measure_in
 
 _MAX_INLINING_ROUNDS = 8
 
@@ -21,27 +21,27 @@ class NothingMatches(GrammarError):
 
 
 class Automaton:
-    """A network, and its table for writers that have every single byte."""
+    """An NFA, and its table for writers that have every single byte."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._distances = measure(network)
-        _check(network, self._distances)
+    def __init__(self, nfa: NFA) -> None:
+        self.nfa = nfa
+        self._distances = measure(nfa)
+        _check(nfa, self._distances)
         try:
-            self.table = determinize(network, self._distances)
-        except Clash as clash:
-            self.table = self._inlined(clash)
+            self.table = determinize(nfa, self._distances)
+        except Conflict as conflict:
+            self.table = self._inlined(conflict)
 
-    def _inlined(self, clash: Clash) -> _table.Table:
+    def _inlined(self, conflict: Conflict) -> _table.Table:
         """Where one grammar pushes on a byte that another just reads, copies the call in line."""
         for _ in range(_MAX_INLINING_ROUNDS):
             try:
-                if not all(self.network.inline(*call) for call in sorted(clash.calls)):
+                if not all(self.nfa.inline(*call) for call in sorted(conflict.calls)):
                     break
-                self._distances = measure(self.network)
-                return determinize(self.network, self._distances)
-            except Clash as deeper:
-                clash = deeper
+                self._distances = measure(self.nfa)
+                return determinize(self.nfa, self._distances)
+            except Conflict as deeper:
+                conflict = deeper
             except LimitError:
                 break
         raise GrammarError(
@@ -55,8 +55,8 @@ class Automaton:
         if alphabet.single_bytes == BYTES:
             return self.table
         with metered():
-            spelled, unspelled = measure_in(self.network, alphabet), self._distances
-            if spelled.length[self.network.start] == NEVER:
+            spelled, unspelled = measure_in(self.nfa, alphabet), self._distances
+            if spelled.length[self.nfa.start] == NEVER:
                 raise GrammarError(
                     "the vocabulary cannot spell any text of the grammar: it has no token of its "
                     f"own for {self._missing_bytes(alphabet)!r}"
@@ -73,21 +73,21 @@ class Automaton:
             # A state that no piece can go on from stays, since a piece may pass through it.
             max_count = [own if own >= 0 else other for own, other in counts]
             distances = unspelled._replace(length=spelled.length, max_count=max_count)
-            return determinize(self.network, distances)
+            return determinize(self.nfa, distances)
 
     def _missing_bytes(self, alphabet: Alphabet) -> bytes:
         """One byte from each edge that no single byte of the alphabet can take."""
         missing = {
             (symbols & -symbols).bit_length() - 1
-            for edges in self.network.edges
+            for edges in self.nfa.edges
             for symbols, _ in edges
             if not symbols & (alphabet.single_bytes | ~BYTES)
         }
         return bytes(sorted(missing)[:16])
 
 
-def _check(network: Network, distances: Distances) -> None:
-    if distances.length[network.start] == NEVER:
+def _check(nfa: NFA, distances: Distances) -> None:
+    if distances.length[nfa.start] == NEVER:
         raise NothingMatches("the grammar matches no text")
     if max(length for length in distances.length if length != NEVER) > MAX_SHORTEST_TEXT:
         raise LimitError(

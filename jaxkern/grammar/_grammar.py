@@ -9,12 +9,14 @@ from typing import Any, SupportsIndex
 
 import numpy.typing as npt
 
-from jaxkern.grammar import _dfa, _language, _regex, _schema, _table
+from jaxkern.grammar import _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
-from jaxkern.grammar._language import Language
+from jaxkern.grammar._frontends import dfa, json_schema, regex
 from jaxkern.grammar._limits import GrammarError, metered
-from jaxkern.grammar._network import Network
-from jaxkern.grammar._spelling import Speller
+from jaxkern.grammar._nfa import NFA
+from jaxkern.grammar._passes.encode import Encoder
+from jaxkern.grammar._regular import languages
+from jaxkern.grammar._regular.languages import Language
 
 
 class Grammar:
@@ -31,17 +33,17 @@ class Grammar:
         raise TypeError("build a Grammar with a class method, such as Grammar.from_choices")
 
     @classmethod
-    def _compile(cls, network: Network) -> Grammar:
+    def _compile(cls, nfa: NFA) -> Grammar:
         grammar = object.__new__(cls)
-        grammar._automaton = Automaton(network)
+        grammar._automaton = Automaton(nfa)
         return grammar
 
     @classmethod
     def _from_language(cls, language: Language) -> Grammar:
-        network = Network()
-        for state in Speller(network, escapes=False).write(language, network.start):
-            network.add_link(state, network.end)
-        return cls._compile(network)
+        nfa = NFA()
+        for state in Encoder(nfa, escapes=False).write(language, nfa.start):
+            nfa.add_epsilon(state, nfa.end)
+        return cls._compile(nfa)
 
     @classmethod
     def from_dfa(
@@ -55,7 +57,7 @@ class Grammar:
             start: The first state.
         """
         with metered():
-            return cls._compile(_dfa.translate(transitions, accepting, start))
+            return cls._compile(dfa.translate(transitions, accepting, start))
 
     @classmethod
     def from_choices(cls, choices: Iterable[str]) -> Grammar:
@@ -66,7 +68,7 @@ class Grammar:
         if not texts:
             raise GrammarError("from_choices: choices is empty, so no text could match")
         with metered():
-            return cls._from_language(_language.one_of(texts))
+            return cls._from_language(languages.one_of(texts))
 
     @classmethod
     def from_regex(cls, pattern: str) -> Grammar:
@@ -78,7 +80,7 @@ class Grammar:
         if not isinstance(pattern, str):
             raise TypeError(f"from_regex: pattern must be a str, got {type(pattern).__name__}")
         with metered():
-            return cls._from_language(_regex.full_match(pattern))
+            return cls._from_language(regex.full_match(pattern))
 
     @classmethod
     def from_json_schema(
@@ -100,11 +102,11 @@ class Grammar:
                 raising `GrammarError`.
         """
         with metered():
-            network, dropped = _schema.translate(schema, whitespace, extra_properties, lenient)
+            nfa, dropped = json_schema.translate(schema, whitespace, extra_properties, lenient)
             for message in dropped:
                 warnings.warn(f"{message}; it is dropped", stacklevel=2)
             try:
-                return cls._compile(network)
+                return cls._compile(nfa)
             except NothingMatches:
                 keys = "" if extra_properties else " (objects have only their declared keys)"
                 raise GrammarError(f"nothing satisfies the schema at #{keys}") from None
@@ -112,11 +114,11 @@ class Grammar:
     @classmethod
     def token(cls, token_id: SupportsIndex) -> Grammar:
         """One special token, which has no text."""
-        network = Network()
-        symbol = network.symbol_of(_checked_token("token: token_id", token_id))
-        network.add_edge(network.start, symbol, network.end)
+        nfa = NFA()
+        symbol = nfa.symbol_of(_checked_token("token: token_id", token_id))
+        nfa.add_edge(nfa.start, symbol, nfa.end)
         with metered():
-            return cls._compile(network)
+            return cls._compile(nfa)
 
     @classmethod
     def text_until(cls, marker: str | SupportsIndex) -> Grammar:
@@ -124,10 +126,10 @@ class Grammar:
         with metered():
             if not isinstance(marker, str):
                 token = cls.token(_checked_token("text_until: marker", marker, "a str or an int"))
-                return cls._from_language(_language.ANY_TEXT) + token
+                return cls._from_language(languages.ANY_TEXT) + token
             if not _checked_text("text_until: marker", marker):
                 raise GrammarError("text_until: marker is empty")
-            return cls._from_language(_language.through_marker(marker))
+            return cls._from_language(languages.through_marker(marker))
 
     def matches(self, text: str | bytes) -> bool:
         """Whether the whole of `text` is in the grammar. Runs on the host."""
@@ -140,24 +142,24 @@ class Grammar:
     def __add__(self, other: Grammar) -> Grammar:
         if not isinstance(other, Grammar):
             return NotImplemented
-        network = Network()
-        first, second = (network.include(part._automaton.network) for part in (self, other))
-        network.add_link(network.start, first.start)
-        network.add_link(first.end, second.start)
-        network.add_link(second.end, network.end)
+        nfa = NFA()
+        first, second = (nfa.include(part._automaton.nfa) for part in (self, other))
+        nfa.add_epsilon(nfa.start, first.start)
+        nfa.add_epsilon(first.end, second.start)
+        nfa.add_epsilon(second.end, nfa.end)
         with metered():
-            return self._compile(network)
+            return self._compile(nfa)
 
     def __or__(self, other: Grammar) -> Grammar:
         if not isinstance(other, Grammar):
             return NotImplemented
-        network = Network()
+        nfa = NFA()
         for part in (self, other):
-            start, end = network.include(part._automaton.network)
-            network.add_link(network.start, start)
-            network.add_link(end, network.end)
+            start, end = nfa.include(part._automaton.nfa)
+            nfa.add_epsilon(nfa.start, start)
+            nfa.add_epsilon(end, nfa.end)
         with metered():
-            return self._compile(network)
+            return self._compile(nfa)
 
     def __repr__(self) -> str:
         return f"<Grammar of {self._automaton.table.nbytes:,} table bytes>"

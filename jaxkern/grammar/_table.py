@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern.grammar._network import Symbols
+from jaxkern.grammar._nfa import Symbols
 
 Table: TypeAlias = npt.NDArray[np.int32]
 Row: TypeAlias = tuple[tuple[Symbols, int], ...]

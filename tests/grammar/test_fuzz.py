@@ -12,7 +12,7 @@ pytest.importorskip("regress")
 @pytest.mark.parametrize(("name", "cases"), [("regexes", 200), ("schemas", 50)])
 @pytest.mark.parametrize("part", range(4))
 def test_random_input_agrees_with_the_oracle(name, cases, part):
-    fuzzer = importlib.import_module(f"grammar.fuzz.{name}")
+    fuzzer = importlib.import_module(f"support.fuzz.{name}")
     tally = collections.Counter()
     for seed in range(part * cases, (part + 1) * cases):
         rng = random.Random(seed)

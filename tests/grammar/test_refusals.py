@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from grammar.fuzz.time_limit import processor_seconds
 from jaxkern import Grammar, GrammarError
+from support.time_limit import processor_seconds
 
 
 def at_property(schema):

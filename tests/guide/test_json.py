@@ -147,8 +147,8 @@ def test_masks_equal_llguidance_on_a_real_text():
     ids=["every byte", "some bytes"],
 )
 def test_generations_are_valid_and_complete(without, rng):
-    from grammar.judge import Judge
-    from grammar.random_json import random_schema
+    from support.oracles.json_schema import Judge
+    from support.random_json import random_schema
 
     vocab = vocabulary(150, without=without)
     guide = Guide(vocab, [None], capacity=8 << 20)

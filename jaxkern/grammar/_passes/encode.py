@@ -1,4 +1,4 @@
-"""Writes languages of characters into a network of bytes, as UTF-8 or as the inside of a string.
+"""Writes languages of characters into an NFA of bytes, as UTF-8 or as the inside of a string.
 
 A character of several bytes is a call to a rule shared by all its uses. So `\\w{100}` costs 100
 states and one decoder, not 100 decoders.
@@ -8,14 +8,14 @@ import functools
 import math
 from typing import TypeAlias
 
-from jaxkern.grammar import _charset
-from jaxkern.grammar._charset import EVERY, PLAIN, CharSet
-from jaxkern.grammar._language import Language
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._network import UNBOUNDED, Network, OpenText, Symbols
+from jaxkern.grammar._nfa import NFA, UNBOUNDED, FreeText, Symbols
+from jaxkern.grammar._regular import charset
+from jaxkern.grammar._regular.charset import EVERY, PLAIN, CharSet
+from jaxkern.grammar._regular.languages import Language
 
-_ASCII = _charset.span(0, 0x7F)
-UNESCAPED_ASCII = _charset.span(0x20, 0x7F) & ~_charset.of('"\\')
+_ASCII = charset.span(0, 0x7F)
+UNESCAPED_ASCII = charset.span(0x20, 0x7F) & ~charset.of('"\\')
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', b'"\\/bfnrt', strict=True))
 
 # One byte of an encoding, as a digit of the code point: the bytes that write each value.
@@ -28,7 +28,7 @@ def _bytes_from(first: int, count: int) -> Digit:
 
 
 def _hex(values: str) -> Digit:
-    return tuple(_charset.of(value + value.upper()) for value in values)
+    return tuple(charset.of(value + value.upper()) for value in values)
 
 
 _TAIL = _bytes_from(0x80, 64)
@@ -55,7 +55,7 @@ def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
     def edges_for(values: int, digits: tuple[Digit, ...]) -> Edges:
         """Edges that start to read `digits`, for just the numbers whose bits `values` has."""
         stride = math.prod(map(len, digits[1:]))
-        spend(4 + _charset.weight(values) // 4)
+        spend(4 + charset.weight(values) // 4)
         groups: dict[int, Symbols] = {}
         while values:
             digit = (values.bit_length() - 1) // stride
@@ -71,7 +71,7 @@ def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
             numbers[values, digits] = len(states) - 1
         return numbers[values, digits]
 
-    code_points = _charset.code_point_bits(chars)
+    code_points = charset.code_point_bits(chars)
     for covered, digits in _UTF8_FORMS:
         states[0] += edges_for(code_points & covered, digits)
     if escapes:
@@ -84,11 +84,11 @@ def _decoder(chars: CharSet, escapes: bool) -> list[Edges]:
     return states
 
 
-class Speller:
-    """Writes languages into one network. With `escapes`, as they stand between JSON's quotes."""
+class Encoder:
+    """Writes languages into one NFA. With `escapes`, as they stand between JSON's quotes."""
 
-    def __init__(self, network: Network, *, escapes: bool) -> None:
-        self._network = network
+    def __init__(self, nfa: NFA, *, escapes: bool) -> None:
+        self._nfa = nfa
         self._escapes = escapes
         self._one_byte = UNESCAPED_ASCII if escapes else _ASCII
         self._decoders: dict[CharSet, int] = {}
@@ -97,23 +97,23 @@ class Speller:
         """Adds `language` after `source`, and returns the states where its texts end."""
         if not language:
             return []
-        network, one_byte = self._network, self._one_byte
-        first = network.add_states(len(language.moves))
+        nfa, one_byte = self._nfa, self._one_byte
+        first = nfa.add_states(len(language.moves))
         spend(2 * len(language.moves))
-        network.add_link(source, first)
+        nfa.add_epsilon(source, first)
         for state, moves in enumerate(language.moves, start=first):
             for chars, target in moves:
                 direct = chars & one_byte
                 if direct:
-                    network.edges[state].append((direct, first + target))
+                    nfa.edges[state].append((direct, first + target))
                 if direct != chars:
-                    spend(2 + _charset.weight(chars) // 8)
+                    spend(2 + charset.weight(chars) // 8)
                     # Needless escapes, such as `\/`, are taken only where any character is.
                     called = chars if chars == EVERY and self._escapes else chars ^ direct
-                    network.add_call(state, self._decoder_for(called), first + target)
+                    nfa.add_call(state, self._decoder_for(called), first + target)
         if counted:
-            network.counted.update(range(first, first + len(language.moves)))
-        self._mark_open_text(language, first, counted)
+            nfa.counted.update(range(first, first + len(language.moves)))
+        self._mark_free_text(language, first, counted)
         return [state for state, end in enumerate(language.accepting, start=first) if end]
 
     def _decoder_for(self, chars: CharSet) -> int:
@@ -121,16 +121,16 @@ class Speller:
         if start is None:
             states = _decoder(chars, self._escapes)
             spend(3 * len(states))
-            start = self._decoders[chars] = self._network.add_rule().start
-            self._network.add_states(len(states) - 2)
-            self._network.edges[start:] = [[(on, start + to) for on, to in row] for row in states]
+            start = self._decoders[chars] = self._nfa.add_rule().start
+            self._nfa.add_states(len(states) - 2)
+            self._nfa.edges[start:] = [[(on, start + to) for on, to in row] for row in states]
         return start
 
-    def _mark_open_text(self, language: Language, first: int, counted: bool) -> None:
+    def _mark_free_text(self, language: Language, first: int, counted: bool) -> None:
         if not any(chars < 0 for moves in language.moves for chars, _ in moves):
             return
         rooms = _counted_rooms(language) if counted else _rooms(language)
-        regions = self._network.regions
+        regions = self._nfa.regions
         whole = len(regions)
         regions.append([first + state for state in rooms])
         for state, room in rooms.items():
@@ -138,7 +138,7 @@ class Speller:
             if any(to == state and not PLAIN & ~chars for chars, to in language.moves[state]):
                 region = len(regions)
                 regions.append([first + state])
-            self._network.open_text[first + state] = OpenText(room, region, self._escapes)
+            self._nfa.free_text[first + state] = FreeText(room, region, self._escapes)
 
 
 def _rooms(language: Language) -> dict[int, int]:

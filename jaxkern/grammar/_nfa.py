@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from jaxkern.grammar._limits import check_states
 
-# Bit b is byte b, and bit 256 + k is the k-th special token that the network names.
+# Bit b is byte b, and bit 256 + k is the k-th special token that the NFA names.
 Symbols: TypeAlias = int
 BYTES: Symbols = (1 << 256) - 1
 UNBOUNDED = 1 << 30
@@ -19,24 +19,24 @@ class Rule(NamedTuple):
     end: int
 
 
-class OpenText(NamedTuple):
+class FreeText(NamedTuple):
     """From such a state plain text of up to `room` characters goes on, and no longer text does."""
 
     room: int
-    region: int  # The index in `Network.regions` of the states that it can lead to.
+    region: int  # The index in `NFA.regions` of the states that it can lead to.
     quoted: bool  # Inside a JSON string, where no control character can stand.
 
 
-class Network:
+class NFA:
     """A nondeterministic automaton with a stack, and one counter for each frame."""
 
     def __init__(self) -> None:
         self.edges: list[list[tuple[Symbols, int]]] = []
         self.calls: dict[int, list[tuple[int, int]]] = {}  # A rule's start, and where it returns.
-        self.links: dict[int, list[int]] = {}  # Moves that read nothing.
+        self.epsilons: dict[int, list[int]] = {}  # Moves that read nothing.
         self.counted: set[int] = set()  # An edge or a call into one of these adds 1 to the count.
         self.ends: dict[int, int] = {}  # Each rule's end, and the most that the rule may count.
-        self.open_text: dict[int, OpenText] = {}
+        self.free_text: dict[int, FreeText] = {}
         self.regions: list[list[int]] = []
         self.special_tokens: list[int] = []
         self.start, self.end = self.add_rule()
@@ -63,8 +63,8 @@ class Network:
     def add_call(self, source: int, rule_start: int, target: int) -> None:
         self.calls.setdefault(source, []).append((rule_start, target))
 
-    def add_link(self, source: int, target: int) -> None:
-        self.links.setdefault(source, []).append(target)
+    def add_epsilon(self, source: int, target: int) -> None:
+        self.epsilons.setdefault(source, []).append(target)
 
     def add_bytes(self, source: int, text: bytes, target: int) -> None:
         """Adds a path that reads `text`, which is not empty."""
@@ -79,7 +79,7 @@ class Network:
             self.special_tokens.append(token)
         return 1 << (256 + self.special_tokens.index(token))
 
-    def include(self, other: Network) -> Rule:
+    def include(self, other: NFA) -> Rule:
         """Copies `other` in, and returns its start and end as ordinary states to link to."""
         shift = self.add_states(len(other.edges))
         renamed = [self.symbol_of(token) for token in other.special_tokens]
@@ -93,12 +93,12 @@ class Network:
         self.edges[shift:] = [[(rename(on), to + shift) for on, to in row] for row in other.edges]
         for state, calls in other.calls.items():
             self.calls[state + shift] = [(rule + shift, to + shift) for rule, to in calls]
-        for state, links in other.links.items():
-            self.links[state + shift] = [to + shift for to in links]
+        for state, links in other.epsilons.items():
+            self.epsilons[state + shift] = [to + shift for to in links]
         self.counted.update(state + shift for state in other.counted)
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
-        for state, text in other.open_text.items():
-            self.open_text[state + shift] = text._replace(region=text.region + len(self.regions))
+        for state, text in other.free_text.items():
+            self.free_text[state + shift] = text._replace(region=text.region + len(self.regions))
         self.regions.extend([state + shift for state in region] for region in other.regions)
         return Rule(other.start + shift, other.end + shift)
 
@@ -122,8 +122,8 @@ class Network:
                 self.add_edge(copies[state], symbols, copy_of(following))
             for rule, following in self.calls.get(state, ()):
                 self.add_call(copies[state], rule, copy_of(following))
-            for following in self.links.get(state, ()):
-                self.add_link(copies[state], copy_of(following))
+            for following in self.epsilons.get(state, ()):
+                self.add_epsilon(copies[state], copy_of(following))
         self.calls[source].remove((rule_start, target))
-        self.add_link(source, copies[rule_start])
+        self.add_epsilon(source, copies[rule_start])
         return True

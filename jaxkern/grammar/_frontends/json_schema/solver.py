@@ -6,14 +6,29 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxkern.grammar import _language
-from jaxkern.grammar._language import NO_TEXT, Language
+from jaxkern.grammar._frontends.json_schema import keywords, shapes
+from jaxkern.grammar._frontends.json_schema.document import Document, Node
+from jaxkern.grammar._frontends.json_schema.keywords import Reader
+from jaxkern.grammar._frontends.json_schema.shapes import (
+    EVERY_SHAPE,
+    Array,
+    Number,
+    Object,
+    Shape,
+    String,
+)
+from jaxkern.grammar._frontends.json_schema.terms import (
+    NOTHING,
+    Constant,
+    Factor,
+    Not,
+    Term,
+    both,
+    negated,
+)
 from jaxkern.grammar._limits import GrammarError, spend
-from jaxkern.grammar._schema import keywords, shapes
-from jaxkern.grammar._schema.document import Document, Node
-from jaxkern.grammar._schema.keywords import Reader
-from jaxkern.grammar._schema.shapes import EVERY_SHAPE, Array, Number, Object, Shape, String
-from jaxkern.grammar._schema.terms import NOTHING, Constant, Factor, Not, Term, both, negated
+from jaxkern.grammar._regular import languages
+from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
 # The most shapes that combining may add to a union. Each is one more rule in the automaton.
 MAX_CASES = 512
@@ -64,7 +79,7 @@ class Solver:
         self._expanding.add(expanded)
 
     def is_empty(self, term: Term, depth: int = _PROOF_DEPTH) -> bool:
-        """True only with a proof. An empty term that gets by is trimmed from the network."""
+        """True only with a proof. An empty term that gets by is trimmed from the NFA."""
         if not term or term is NOTHING:
             return term is NOTHING
         spend(5)
@@ -283,9 +298,9 @@ class Solver:
             if shape.sure is not shape.possible:
                 return None
             if shape.values is not None:
-                language |= _language.one_of(shape.values)
+                language |= languages.one_of(shape.values)
             else:
-                language |= shape.sure & _language.of_length(shape.shortest, shape.longest)
+                language |= shape.sure & languages.of_length(shape.shortest, shape.longest)
         return language
 
 

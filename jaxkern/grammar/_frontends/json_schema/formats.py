@@ -2,8 +2,8 @@
 
 import functools
 
-from jaxkern.grammar import _regex
-from jaxkern.grammar._schema.shapes import String
+from jaxkern.grammar._frontends import regex
+from jaxkern.grammar._frontends.json_schema.shapes import String
 
 _HEX = "[0-9A-Fa-f]"
 _MONTH_AND_DAY = (
@@ -93,4 +93,4 @@ def shape_of(name: str) -> String | None:
 
 @functools.cache
 def _compiled(sure: str, possible: str, longest: int | None) -> String:
-    return String(_regex.full_match(sure), _regex.full_match(f"(?sa){possible}"), longest=longest)
+    return String(regex.full_match(sure), regex.full_match(f"(?sa){possible}"), longest=longest)

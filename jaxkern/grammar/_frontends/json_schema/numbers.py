@@ -9,20 +9,21 @@ import sys
 from collections.abc import Iterator
 from fractions import Fraction
 
-from jaxkern.grammar import _charset, _language, _regex
-from jaxkern.grammar._charset import CharSet
-from jaxkern.grammar._language import NO_TEXT, Language
-from jaxkern.grammar._schema.shapes import ANY_NUMBER, Bound, Number
+from jaxkern.grammar._frontends import regex
+from jaxkern.grammar._frontends.json_schema.shapes import ANY_NUMBER, Bound, Number
+from jaxkern.grammar._regular import charset, languages
+from jaxkern.grammar._regular.charset import CharSet
+from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
 MAX_MODULUS = 1000
 _EXACT_INTEGERS = 1 << 53
 # Up to this many digits, distinct decimals are distinct as float64.
 _FAITHFUL_DIGITS = 15
 _MAX_EXPONENT = 308
-_DIGITS = [(digit, _charset.single(str(digit))) for digit in range(10)]
-_POINT, _MINUS = _charset.of("."), _charset.of("-")
+_DIGITS = [(digit, charset.single(str(digit))) for digit in range(10)]
+_POINT, _MINUS = charset.of("."), charset.of("-")
 
-_pattern = functools.lru_cache(maxsize=64)(_regex.full_match)
+_pattern = functools.lru_cache(maxsize=64)(regex.full_match)
 
 
 def can_enforce_step(step: Fraction) -> bool:
@@ -145,7 +146,7 @@ def _compared(bound: Fraction, side: int) -> Language:
             read, order = 0, order_of_whole(read, order)
         return (order or -(read < len(fraction))) in (0, side)
 
-    return _language.explore((False, 0, 0), follow, accepts)
+    return languages.explore((False, 0, 0), follow, accepts)
 
 
 @functools.lru_cache(maxsize=64)
@@ -179,7 +180,7 @@ def _multiples(step: Fraction) -> Language:
         places, remainder, held = state
         return held == zeros and remainder * 10 ** (len(fraction) - max(places, 0)) % modulus == 0
 
-    return _language.explore((-1, 0, zeros), follow, accepts)
+    return languages.explore((-1, 0, zeros), follow, accepts)
 
 
 def _scientific(shape: Number) -> Language:
@@ -207,4 +208,4 @@ def _with_exponents(first: int, last: int) -> Language:
         for text in (f"{exponent}", f"{exponent:+}", f"{exponent:+03}"):
             by_tens.setdefault(text[:-1].replace("+", r"\+"), set()).add(text[-1])
     exponents = "|".join(f"{tens}[{''.join(sorted(units))}]" for tens, units in by_tens.items())
-    return _regex.full_match(rf"[1-9](\.[0-9]+)?[eE]({exponents})") if exponents else NO_TEXT
+    return regex.full_match(rf"[1-9](\.[0-9]+)?[eE]({exponents})") if exponents else NO_TEXT

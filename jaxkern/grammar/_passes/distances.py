@@ -1,4 +1,4 @@
-"""The shortest way to finish from each state of a network.
+"""The shortest way to finish from each state of an NFA.
 
 This trims dead ends, bounds the counters, and lets a mask steer a row to finish within its budget.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._network import BYTES, Network, Symbols
+from jaxkern.grammar._nfa import BYTES, NFA, Symbols
 
 NEVER = 1 << 29
 
@@ -47,45 +47,45 @@ class _Way(NamedTuple):
     frames: tuple[_Frame, ...]
 
 
-def measure(network: Network) -> Distances:
+def measure(nfa: NFA) -> Distances:
     """Distances in bytes."""
-    return _shortest(network, BYTES, [])
+    return _shortest(nfa, BYTES, [])
 
 
-def measure_in(network: Network, alphabet: Alphabet) -> Distances:
+def measure_in(nfa: NFA, alphabet: Alphabet) -> Distances:
     """Distances in single bytes of `alphabet`, and in its longer pieces where those fall short."""
-    distances = _shortest(network, alphabet.single_bytes, [])
+    distances = _shortest(nfa, alphabet.single_bytes, [])
     if not alphabet.longer_pieces:
         return distances
     ways = [
         way
         for state, length in enumerate(distances.length)
         if length == NEVER
-        for way in _ways_by_piece(network, state, alphabet.longer_pieces)
+        for way in _ways_by_piece(nfa, state, alphabet.longer_pieces)
     ]
-    return _shortest(network, alphabet.single_bytes, ways) if ways else distances
+    return _shortest(nfa, alphabet.single_bytes, ways) if ways else distances
 
 
-def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Distances:
+def _shortest(nfa: NFA, single_bytes: Symbols, ways: list[_Way]) -> Distances:
     """Knuth's form of Dijkstra's algorithm, run backwards from the end of every rule."""
-    size, counted = len(network.edges), network.counted
+    size, counted = len(nfa.edges), nfa.counted
     spend(3 * size)
     usable = single_bytes | ~BYTES
     edges_into: list[list[int]] = [[] for _ in range(size)]
-    for state, edges in enumerate(network.edges):
+    for state, edges in enumerate(nfa.edges):
         for symbols, target in edges:
             if symbols & usable:
                 edges_into[target].append(state)
     # A state with one way out needs no turn in the queue.
-    queued = {*network.links, *network.calls, *(way.source for way in ways)}
-    forced = [len(edges) == 1 and state not in queued for state, edges in enumerate(network.edges)]
-    links_into: dict[int, list[int]] = {}
-    for state, targets in network.links.items():
+    queued = {*nfa.epsilons, *nfa.calls, *(way.source for way in ways)}
+    forced = [len(edges) == 1 and state not in queued for state, edges in enumerate(nfa.edges)]
+    epsilons_into: dict[int, list[int]] = {}
+    for state, targets in nfa.epsilons.items():
         for target in targets:
-            links_into.setdefault(target, []).append(state)
+            epsilons_into.setdefault(target, []).append(state)
     ways = ways + [
         _Way(state, 0, ((target, target in counted), (rule, 0)))
-        for state, calls in network.calls.items()
+        for state, calls in nfa.calls.items()
         for rule, target in calls
     ]
     ways_through: dict[int, list[_Way]] = {}
@@ -95,7 +95,7 @@ def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Dist
 
     length, max_count, rule_end, depth = [NEVER] * size, [-1] * size, [-1] * size, [0] * size
     # Of equally short ways the roomiest wins, and then the deepest, which a row might take.
-    heap = [(0, -most, 0, end, end) for end, most in network.ends.items()]
+    heap = [(0, -most, 0, end, end) for end, most in nfa.ends.items()]
     heapq.heapify(heap)
     push = heapq.heappush
     ready: list[tuple[int, int, int, int, int]] = []
@@ -114,7 +114,7 @@ def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Dist
                     ready.append(way_out)
                 else:
                     push(heap, way_out)
-        for source in links_into.get(state, ()):
+        for source in epsilons_into.get(state, ()):
             push(heap, (distance, minus_count, minus_depth, source, end))
         for source, total, frames in ways_through.get(state, ()):
             if rule_end[source] >= 0:
@@ -131,7 +131,7 @@ def _shortest(network: Network, single_bytes: Symbols, ways: list[_Way]) -> Dist
     return Distances(length, max_count, rule_end, max(depth))
 
 
-def _ways_by_piece(network: Network, source: int, pieces: Sequence[bytes]) -> Iterator[_Way]:
+def _ways_by_piece(nfa: NFA, source: int, pieces: Sequence[bytes]) -> Iterator[_Way]:
     """The ways that start with one whole piece, which may open frames but not outlast its own."""
     found: set[tuple[_Frame, ...]] = set()
     pending: list[tuple[bytes, int, int, set[tuple[_Frame, ...]]]]
@@ -141,7 +141,7 @@ def _ways_by_piece(network: Network, source: int, pieces: Sequence[bytes]) -> It
         if pieces[first] == prefix:
             found |= stacks
             first += 1
-        moves = [move for stack in stacks for move in _moves(network, stack)]
+        moves = [move for stack in stacks for move in _moves(nfa, stack)]
         spend(2 + len(moves))
         readable = 0
         for symbols, _ in moves:
@@ -163,19 +163,17 @@ def _ways_by_piece(network: Network, source: int, pieces: Sequence[bytes]) -> It
     return (_Way(source, 1, frames) for frames in found)
 
 
-def _moves(
-    network: Network, stack: tuple[_Frame, ...]
-) -> Iterator[tuple[Symbols, tuple[_Frame, ...]]]:
+def _moves(nfa: NFA, stack: tuple[_Frame, ...]) -> Iterator[tuple[Symbols, tuple[_Frame, ...]]]:
     below, (top, count) = stack[:-1], stack[-1]
     states = [top]
     for state in states:
-        states.extend(to for to in network.links.get(state, ()) if to not in states)
-        for symbols, target in network.edges[state]:
-            if not below or target not in network.ends:
-                yield symbols, (*below, (target, count + (target in network.counted)))
-            elif count <= network.ends[target]:
+        states.extend(to for to in nfa.epsilons.get(state, ()) if to not in states)
+        for symbols, target in nfa.edges[state]:
+            if not below or target not in nfa.ends:
+                yield symbols, (*below, (target, count + (target in nfa.counted)))
+            elif count <= nfa.ends[target]:
                 yield symbols, below
-        for rule, target in network.calls.get(state, ()):
-            caller = (target, count + (target in network.counted))
-            for symbols, inside in network.edges[rule]:
+        for rule, target in nfa.calls.get(state, ()):
+            caller = (target, count + (target in nfa.counted))
+            for symbols, inside in nfa.edges[rule]:
                 yield symbols, (*below, caller, (inside, 0))

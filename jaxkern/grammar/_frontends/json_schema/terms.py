@@ -6,8 +6,8 @@ import dataclasses
 import weakref
 from typing import Any, TypeAlias
 
+from jaxkern.grammar._frontends.json_schema.document import Node
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._schema.document import Node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

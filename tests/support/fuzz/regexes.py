@@ -9,8 +9,8 @@ import regress
 
 from jaxkern import Grammar
 
+from ..time_limit import OutOfTime, compiled, processor_seconds
 from .texts import random_texts
-from .time_limit import OutOfTime, compiled, processor_seconds
 
 LETTERS = "abAé٣ \n😀"
 SHORT_TEXTS = ["".join(text) for n in range(3) for text in itertools.product(LETTERS, repeat=n)]

@@ -7,8 +7,8 @@ import unicodedata
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern.grammar import _charset
-from jaxkern.grammar._charset import EVERY, CharSet
+from jaxkern.grammar._regular import charset
+from jaxkern.grammar._regular.charset import EVERY, CharSet
 
 _CATEGORY_NAMES = {
     "L": "Letter",
@@ -54,26 +54,26 @@ _CATEGORY_NAMES = {
 _CASED_END = 0x20000  # No character past the first two planes has a case.
 MAY_HAVE_CASE: CharSet = (1 << _CASED_END) - 1
 # Python takes Turkish's dotted and dotless i for the English one, and ECMA-262 does not.
-ECMA_MAY_HAVE_CASE = MAY_HAVE_CASE & ~_charset.of("\u0130\u0131")
+ECMA_MAY_HAVE_CASE = MAY_HAVE_CASE & ~charset.of("\u0130\u0131")
 
 ASCII_CLASSES = {
-    "d": _charset.span(0x30, 0x39),
-    "s": _charset.of(" \t\n\r\f\v"),
-    "w": _charset.of("0123456789_") | _charset.span(0x41, 0x5A) | _charset.span(0x61, 0x7A),
+    "d": charset.span(0x30, 0x39),
+    "s": charset.of(" \t\n\r\f\v"),
+    "w": charset.of("0123456789_") | charset.span(0x41, 0x5A) | charset.span(0x61, 0x7A),
 }
-ECMA_LINE_ENDS = _charset.of("\n\r\u2028\u2029")
+ECMA_LINE_ENDS = charset.of("\n\r\u2028\u2029")
 _ECMA_SPACE = (
     ASCII_CLASSES["s"]
     | ECMA_LINE_ENDS
-    | _charset.of("\xa0\u1680\u202f\u205f\u3000\ufeff")
-    | _charset.span(0x2000, 0x200A)
+    | charset.of("\xa0\u1680\u202f\u205f\u3000\ufeff")
+    | charset.span(0x2000, 0x200A)
 )
 ECMA_CLASSES = ASCII_CLASSES | {"s": _ECMA_SPACE}
 
 
 def _every_character() -> str:
     """Indexed as the bits of a CharSet are."""
-    code_points = np.r_[0:0xD800, 0xE000 : _charset.LAST_CODE_POINT + 1]
+    code_points = np.r_[0:0xD800, 0xE000 : charset.LAST_CODE_POINT + 1]
     return code_points.astype("<u4").tobytes().decode("utf-32-le")
 
 
@@ -103,7 +103,7 @@ def property_class(name: str) -> CharSet | None:
     r"""What `\p{name}` matches, or None unless it is a general category, Any or ASCII."""
     name = re.sub(r"^(gc|General_Category)=", "", name)
     if name in ("Any", "ASCII"):
-        return EVERY if name == "Any" else _charset.span(0, 0x7F)
+        return EVERY if name == "Any" else charset.span(0, 0x7F)
     for short, long in _CATEGORY_NAMES.items():
         if name in (short, long):
             parts = [part for part in _CATEGORY_NAMES if part.startswith(short)]
@@ -120,7 +120,7 @@ def _case_groups(ascii_only: bool) -> list[CharSet]:
     for character in characters:
         if character.lower() != character or character.upper() != character:
             groups.setdefault(character.lower()[0].upper(), []).append(character)
-    return [_charset.of(group) for group in groups.values() if len(group) > 1]
+    return [charset.of(group) for group in groups.values() if len(group) > 1]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,10 +7,10 @@ import re
 
 from jaxkern import Grammar
 
-from ..judge import Judge
+from ..oracles.json_schema import Judge
 from ..random_json import SCALARS, random_schema, random_value
+from ..time_limit import OutOfTime, compiled, processor_seconds
 from .texts import random_texts
-from .time_limit import OutOfTime, compiled, processor_seconds
 
 DRAFTS = [f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)]
 DRAFTS += ["https://json-schema.org/draft/2019-09/schema"]

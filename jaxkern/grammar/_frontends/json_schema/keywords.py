@@ -10,13 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from jaxkern.grammar import _regex
-from jaxkern.grammar._language import ANY_TEXT, NO_TEXT, Language
+from jaxkern.grammar._frontends import regex
+from jaxkern.grammar._frontends.json_schema import formats, numbers, shapes
+from jaxkern.grammar._frontends.json_schema.document import Document, Node
+from jaxkern.grammar._frontends.json_schema.shapes import (
+    Array,
+    Bound,
+    Number,
+    Object,
+    Shape,
+    SomeItem,
+    String,
+)
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Constant, Term, both
 from jaxkern.grammar._limits import GrammarError, UnenforceableError, spend
-from jaxkern.grammar._schema import formats, numbers, shapes
-from jaxkern.grammar._schema.document import Document, Node
-from jaxkern.grammar._schema.shapes import Array, Bound, Number, Object, Shape, SomeItem, String
-from jaxkern.grammar._schema.terms import ANYTHING, NOTHING, Constant, Term, both
+from jaxkern.grammar._regular.languages import ANY_TEXT, NO_TEXT, Language
 
 _TYPES: dict[str, tuple[Shape, ...]] = {
     "null": (shapes.NULL,),
@@ -100,7 +108,7 @@ def _fraction(value: Any) -> Fraction | None:
     return Fraction(exact) if math.isfinite(exact) else None
 
 
-_search = functools.lru_cache(maxsize=256)(_regex.search)
+_search = functools.lru_cache(maxsize=256)(regex.search)
 
 
 @dataclasses.dataclass

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from jaxkern.grammar import _charset
-from jaxkern.grammar._charset import EVERY, CharSet
 from jaxkern.grammar._limits import check_states, spend
+from jaxkern.grammar._regular import charset
+from jaxkern.grammar._regular.charset import EVERY, CharSet
 
 Key = TypeVar("Key", bound=Hashable)
 Moves = list[tuple[CharSet, int]]
@@ -31,7 +31,7 @@ class Language:
         spend(len(text))
         state = 0
         for character in text:
-            wanted = _charset.single(character)
+            wanted = charset.single(character)
             state = next((to for chars, to in self.moves[state] if chars & wanted), _DEAD)
             if state == _DEAD:
                 return False
@@ -77,7 +77,7 @@ def explore(
             if number == len(keys):
                 keys.append(following)
             row[number] = row[number] | chars if number in row else chars
-            steps += 3 + _charset.weight(chars)
+            steps += 3 + charset.weight(chars)
         moves.append([(chars, number) for number, chars in row.items()])
         spend(steps)
         check_states(len(keys))
@@ -176,8 +176,8 @@ def _trie(texts: Iterable[str]) -> tuple[list[Moves], list[bool]]:
                 children.append({})
                 ends.append(False)
                 if character not in sets:
-                    sets[character] = _charset.single(character)
-                    spend(_charset.weight(sets[character]))
+                    sets[character] = charset.single(character)
+                    spend(charset.weight(sets[character]))
         ends[node] = True
     return [[(sets[c], child) for c, child in row.items()] for row in children], ends
 
@@ -201,7 +201,7 @@ def none_of(texts: Iterable[str]) -> Language:
 
 def _rest_of(moves: Moves) -> CharSet:
     rest = ~sum(chars for chars, _ in moves)
-    spend(1 + _charset.weight(rest))
+    spend(1 + charset.weight(rest))
     return rest
 
 
@@ -228,6 +228,6 @@ def through_marker(marker: str) -> Language:
         fallback = advances[fallback].get(character, 0)
     moves: list[Moves] = []
     for row in advances:
-        moves.append([(_charset.single(character), matched) for character, matched in row.items()])
+        moves.append([(charset.single(character), matched) for character, matched in row.items()])
         moves[-1].append((_rest_of(moves[-1]), 0))
     return Language([*moves, []], [False] * len(marker) + [True])

@@ -1,4 +1,4 @@
-"""Writes shapes into a network: a rule for each string, array and object, and the rest in line."""
+"""Writes shapes into an NFA: a rule for each string, array and object, and the rest in line."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jaxkern.grammar import _language
-from jaxkern.grammar._language import ANY_TEXT, Language
+from jaxkern.grammar._frontends.json_schema import numbers
+from jaxkern.grammar._frontends.json_schema.document import Node
+from jaxkern.grammar._frontends.json_schema.shapes import Array, Number, Object, Shape, String, Word
+from jaxkern.grammar._frontends.json_schema.solver import Solver
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, Term, both
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._network import Network, Rule
-from jaxkern.grammar._schema import numbers
-from jaxkern.grammar._schema.document import Node
-from jaxkern.grammar._schema.shapes import Array, Number, Object, Shape, String, Word
-from jaxkern.grammar._schema.solver import Solver
-from jaxkern.grammar._schema.terms import ANYTHING, Term, both
-from jaxkern.grammar._spelling import UNESCAPED_ASCII, Speller
+from jaxkern.grammar._nfa import NFA, Rule
+from jaxkern.grammar._passes.encode import UNESCAPED_ASCII, Encoder
+from jaxkern.grammar._regular import languages
+from jaxkern.grammar._regular.languages import ANY_TEXT, Language
 
 # `uniqueItems` takes a state for each set of the values that an item can have.
 MAX_UNIQUE_VALUES = 10
@@ -29,15 +29,15 @@ T = TypeVar("T")
 class _States(Generic[Key]):
     """States by key, made on first use. Iterating meets each once, the newly made too."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, nfa: NFA) -> None:
+        self._nfa = nfa
         self._states: dict[Key, int] = {}
         self._unvisited: list[Key] = []
 
     def __getitem__(self, key: Key) -> int:
         if key not in self._states:
             spend(10)
-            self._states[key] = self._network.add_states(1)
+            self._states[key] = self._nfa.add_states(1)
             self._unvisited.append(key)
         return self._states[key]
 
@@ -85,49 +85,49 @@ def _byte(character: str) -> int:
 class Writer:
     def __init__(self, solver: Solver, gap: Language, extra_properties: bool) -> None:
         self.solver, self.gap, self.extra_properties = solver, gap, extra_properties
-        self.network = Network()
-        self.plain = Speller(self.network, escapes=False)
-        self.quoted = Speller(self.network, escapes=True)
+        self.nfa = NFA()
+        self.plain = Encoder(self.nfa, escapes=False)
+        self.quoted = Encoder(self.nfa, escapes=True)
         self.rules: dict[Shape, int] = {}
         self.unwritten: list[tuple[Array | Object, Rule]] = []
 
-    def write(self, root: Node) -> Network:
-        self.value(self.solver.term_of(root), self.network.start, self.network.end)
+    def write(self, root: Node) -> NFA:
+        self.value(self.solver.term_of(root), self.nfa.start, self.nfa.end)
         while self.unwritten:
             shape, rule = self.unwritten.pop()
             if isinstance(shape, Array):
                 self.array(shape, rule)
             else:
                 self.object(shape, rule)
-        return self.network
+        return self.nfa
 
     def text(self, language: Language, source: int, target: int) -> None:
         for end in self.plain.write(language, source):
-            self.network.add_link(end, target)
+            self.nfa.add_epsilon(end, target)
 
     def after_gap(self, source: int) -> int:
         """The state after a gap that starts at `source`, which has no other way out."""
-        network, gap = self.network, self.gap
+        nfa, gap = self.nfa, self.gap
         if not gap.moves[0]:
             return source
         spend(3 * len(gap.moves))
-        target = network.add_state()
-        states = [source, *(network.add_state() if moves else target for moves in gap.moves[1:])]
+        target = nfa.add_state()
+        states = [source, *(nfa.add_state() if moves else target for moves in gap.moves[1:])]
         for state, moves, accepting in zip(states, gap.moves, gap.accepting, strict=True):
-            network.edges[state] += [(chars, states[to]) for chars, to in moves]
+            nfa.edges[state] += [(chars, states[to]) for chars, to in moves]
             if accepting and state != target:
-                network.add_link(state, target)
+                nfa.add_epsilon(state, target)
         return target
 
     def after_mark(self, source: int, mark: str, *, counted: bool = False) -> int:
         """The state after a punctuation mark and the gap that follows it."""
-        marked = self.network.add_state()
-        self.network.add_edge(source, _byte(mark), marked)
+        marked = self.nfa.add_state()
+        self.nfa.add_edge(source, _byte(mark), marked)
         if counted:
             # A gap that loops back to its start must not count again.
-            self.network.counted.add(marked)
-            comma, marked = marked, self.network.add_state()
-            self.network.add_link(comma, marked)
+            self.nfa.counted.add(marked)
+            comma, marked = marked, self.nfa.add_state()
+            self.nfa.add_epsilon(comma, marked)
         return self.after_gap(marked)
 
     def value(self, term: Term, source: int, target: int) -> None:
@@ -139,7 +139,7 @@ class Writer:
         numerals: list[str] = []
         for shape in shapes:
             if isinstance(shape, Word):
-                self.network.add_bytes(source, shape.text, target)
+                self.nfa.add_bytes(source, shape.text, target)
             elif isinstance(shape, Number) and shape.only_value is not None:
                 numerals += numbers.texts_of(shape.only_value, shape, self.solver.document.draft)
             elif isinstance(shape, Number):
@@ -147,11 +147,11 @@ class Writer:
             elif isinstance(shape, String) and shape.values is not None:
                 texts += (v for v in shape.values if shape.sure is ANY_TEXT or v in shape.sure)
             else:
-                self.network.add_call(source, self.rule_for(shape), target)
+                self.nfa.add_call(source, self.rule_for(shape), target)
         if numerals:
-            self.text(_language.one_of(numerals), source, target)
+            self.text(languages.one_of(numerals), source, target)
         if texts:
-            self.network.add_call(source, self.rule_for(String(values=tuple(texts))), target)
+            self.nfa.add_call(source, self.rule_for(String(values=tuple(texts))), target)
 
     def rule_for(self, shape: String | Array | Object) -> int:
         start = self.rules.get(shape)
@@ -160,7 +160,7 @@ class Writer:
                 start = self.string(shape)
             else:
                 # The counter counts commas.
-                rule = self.network.add_rule(shape.most - 1 if shape.most else None)
+                rule = self.nfa.add_rule(shape.most - 1 if shape.most else None)
                 self.unwritten.append((shape, rule))
                 start = rule.start
             self.rules[shape] = start
@@ -169,19 +169,19 @@ class Writer:
     def string(self, shape: String) -> int:
         language, longest = shape.sure, shape.longest
         if shape.values is not None:
-            language = _language.one_of(shape.values)
+            language = languages.one_of(shape.values)
         # A counter leaves room for the way out that has the fewest bytes. That has the fewest
         # characters too, unless some character can only be written in several bytes.
         uneven = (not chars & UNESCAPED_ASCII for moves in language.moves for chars, _ in moves)
         unrolled = None
         if longest is not None and longest <= _MAX_UNROLLED_LENGTH and any(uneven):
             longest, unrolled = None, longest
-        language &= _language.of_length(shape.shortest, unrolled)
-        network = self.network
-        rule, opened = network.add_rule(longest), network.add_state()
-        network.add_edge(rule.start, _byte('"'), opened)
+        language &= languages.of_length(shape.shortest, unrolled)
+        nfa = self.nfa
+        rule, opened = nfa.add_rule(longest), nfa.add_state()
+        nfa.add_edge(rule.start, _byte('"'), opened)
         for end in self.quoted.write(language, opened, counted=longest is not None):
-            network.add_edge(end, _byte('"'), rule.end)
+            nfa.add_edge(end, _byte('"'), rule.end)
         return rule.start
 
     def sequence(
@@ -198,19 +198,19 @@ class Writer:
         `write_next(key, source, ended)` writes each element that can come next, from `source` to
         the state of `ended` for the key after it.
         """
-        network = self.network
-        ended: _States[Key] = _States(network)
+        nfa = self.nfa
+        ended: _States[Key] = _States(nfa)
         starts: dict[Key, int] = {}
 
         def add_choices(key: Key, state: int, is_first: bool) -> None:
             if may_close(key):
-                network.add_edge(state, _byte(brackets[1]), rule.end)
+                nfa.add_edge(state, _byte(brackets[1]), rule.end)
             if most != 0:
                 if key not in starts:
-                    starts[key] = network.add_state()
+                    starts[key] = nfa.add_state()
                     write_next(key, starts[key], ended)
                 source = state if is_first else self.after_mark(state, ",", counted=bool(most))
-                network.add_link(source, starts[key])
+                nfa.add_epsilon(source, starts[key])
 
         add_choices(start, self.after_mark(rule.start, brackets[0]), True)
         for key, state in ended.visit():
@@ -263,7 +263,7 @@ class Writer:
         return None
 
     def object(self, shape: Object, rule: Rule) -> None:
-        network = self.network
+        nfa = self.nfa
         is_closed = shape.declared is not None and not self.extra_properties
         names = list(dict.fromkeys([*(shape.declared or ()), *shape.named]))
         if is_closed:
@@ -281,11 +281,11 @@ class Writer:
             (i for i, name in enumerate(names) if name in shape.required), default=-1
         )
         # Where the key at a position, or a later, starts.
-        named: _States[_Members] = _States(network)
+        named: _States[_Members] = _States(nfa)
 
         def write_member(key_rule: int, term: Term, source: int, target: int) -> None:
-            keyed = network.add_state()
-            network.add_call(source, key_rule, keyed)
+            keyed = nfa.add_state()
+            nfa.add_call(source, key_rule, keyed)
             self.value(term, self.after_mark(self.after_gap(keyed), ":"), target)
 
         def write_named(key: _Members, source: int, ended: _States[_Members]) -> None:
@@ -296,11 +296,11 @@ class Writer:
                 after = following._replace(missing=max(key.missing - 1, 0), owed=key.owed - {*paid})
                 write_member(self.rule_for(String(values=(name,))), term, source, ended[after])
             if name not in shape.required and following.position < len(names):
-                network.add_link(source, named[following])
+                nfa.add_epsilon(source, named[following])
 
         def write_next(key: _Members, source: int, ended: _States[_Members]) -> None:
             if key.position < len(names):
-                network.add_link(source, named[key])
+                nfa.add_epsilon(source, named[key])
             for place, state in named.visit():
                 write_named(place, state, ended)
             for keys, term, pays in extras if key.extras and key.position > last_required else ():
@@ -327,13 +327,13 @@ class Writer:
             )
             regions = [(region, held) for region, held in inside + outside if region]
         regions = [(keys, term) for keys, term in regions if not self.solver.is_empty(term, 1)]
-        unnamed = _language.none_of(shape.named) if regions else ANY_TEXT
+        unnamed = languages.none_of(shape.named) if regions else ANY_TEXT
         kinds = []
         for region, held in regions:
             for paid in _subsets(range(len(shape.some))):
                 keys = region & unnamed
                 for some in (shape.some[index] for index in paid):
-                    keys &= some.keys & _language.none_of(some.excepted)
+                    keys &= some.keys & languages.none_of(some.excepted)
                 if keys:
                     kinds.append((keys, _paying(held, shape, paid), frozenset(paid)))
         return kinds

@@ -9,8 +9,8 @@ import sys
 import time
 import traceback
 
+from ..time_limit import OutOfTime
 from . import regexes, schemas
-from .time_limit import OutOfTime
 
 FUZZERS = {"regex": regexes, "schema": schemas}
 

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from jaxkern.grammar import _language
-from jaxkern.grammar._language import ANY_TEXT, Language
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Term, both, negation
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._schema.terms import ANYTHING, NOTHING, Term, both, negation
+from jaxkern.grammar._regular import languages
+from jaxkern.grammar._regular.languages import ANY_TEXT, Language
 
 
 def _least(first: int | None, second: int | None) -> int | None:
@@ -142,7 +142,7 @@ class String:
 
     def conditions(self, pointer: str) -> Iterator[tuple[String, String]]:
         if self.values is not None:
-            others = _language.none_of(self.values)
+            others = languages.none_of(self.values)
             yield String(values=self.values), String(others, others)
         if self.sure is not ANY_TEXT:
             sure = ~self.possible

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from jaxkern.grammar import _charset, _language
-from jaxkern.grammar._charset import EVERY, CharSet
-from jaxkern.grammar._language import Language
+from jaxkern.grammar._frontends.regex.parser import (
+    Anchor,
+    Choice,
+    Place,
+    Repeat,
+    Sequence,
+    Tree,
+    parse,
+)
 from jaxkern.grammar._limits import check_states, spend
-from jaxkern.grammar._regex_syntax import Anchor, Choice, Place, Repeat, Sequence, Tree, parse
+from jaxkern.grammar._regular import charset, languages
+from jaxkern.grammar._regular.charset import EVERY, CharSet
+from jaxkern.grammar._regular.languages import Language
 
 # Characters that the pattern does not tell apart are one letter. A set of letters is an int too,
 # and a small one, where a class such as `\w` is tens of kilobytes.
@@ -52,7 +60,7 @@ class _Machine:
         leaves = dict.fromkeys(_leaves(tree))
         sets = [leaf.chars if isinstance(leaf, Anchor) else leaf for leaf in leaves]
         sets = sorted({*sets, EVERY}, key=lambda chars: (chars < 0, chars.bit_count(), chars))
-        self.alphabet = _charset.partition((chars, index) for index, chars in enumerate(sets))
+        self.alphabet = charset.partition((chars, index) for index, chars in enumerate(sets))
         holds = [0] * len(sets)
         for letter, (_, indices) in enumerate(self.alphabet):
             for index in indices:
@@ -61,7 +69,7 @@ class _Machine:
         self.every = self.letters_of[EVERY]
         self.anchors = [self.lettered_anchor(leaf) for leaf in leaves if isinstance(leaf, Anchor)]
         watched = [self.every, *(anchor.chars for anchor in self.anchors)]
-        self.kinds = [kind for kind, _ in _charset.partition((w, None) for w in watched)]
+        self.kinds = [kind for kind, _ in charset.partition((w, None) for w in watched)]
         self.passing: dict[tuple[Letters, Letters], set[Anchor]] = {}
 
         # A node reads one of some letters, passes an anchor, or forks; then it goes to its targets.
@@ -164,12 +172,12 @@ class _Machine:
             if matched and self.search:
                 yield kind, (frozenset([_MATCH]), self.every)
                 continue
-            for letters, threads in _charset.partition(moves):
+            for letters, threads in charset.partition(moves):
                 yield letters, (frozenset(threads), kind)
 
     def language(self) -> Language:
         start = (frozenset([4 * self.start]), _NO_LETTER if self.anchors else self.every)
-        by_letters = _language.explore(start, self.follow, lambda s: self.spread(s, _NO_LETTER)[1])
+        by_letters = languages.explore(start, self.follow, lambda s: self.spread(s, _NO_LETTER)[1])
         chars_of: dict[Letters, CharSet] = {}
         for letters in {letters for moves in by_letters.moves for letters, _ in moves}:
             chars, rest = 0, letters
@@ -177,7 +185,7 @@ class _Machine:
                 letter = rest.bit_length() - 1
                 chars |= self.alphabet[letter][0]
                 rest ^= 1 << letter
-                spend(1 + _charset.weight(chars) // 16)
+                spend(1 + charset.weight(chars) // 16)
             chars_of[letters] = chars
         moves = [[(chars_of[letters], to) for letters, to in row] for row in by_letters.moves]
         return Language(moves, by_letters.accepting)

@@ -7,16 +7,14 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkern.grammar._limits import GrammarError, check_states, spend
-from jaxkern.grammar._network import Network
+from jaxkern.grammar._nfa import NFA
 
 
-def translate(
-    transitions: npt.ArrayLike, accepting: npt.ArrayLike, start: SupportsIndex
-) -> Network:
+def translate(transitions: npt.ArrayLike, accepting: npt.ArrayLike, start: SupportsIndex) -> NFA:
     transitions, accepting, start = _checked(transitions, accepting, start)
-    network = Network()
-    first = network.add_states(len(transitions))
-    network.add_link(network.start, first + start)
+    nfa = NFA()
+    first = nfa.add_states(len(transitions))
+    nfa.add_epsilon(nfa.start, first + start)
     for state, row in enumerate(transitions):
         edges: dict[int, int] = {}
         runs = [0, *(np.flatnonzero(row[1:] != row[:-1]) + 1).tolist()]
@@ -24,10 +22,10 @@ def translate(
             if to >= 0:
                 edges[first + to] = edges.get(first + to, 0) | (1 << high) - (1 << low)
         spend(4 + len(runs) // 2)
-        network.edges[first + state] = [(symbols, to) for to, symbols in edges.items()]
+        nfa.edges[first + state] = [(symbols, to) for to, symbols in edges.items()]
     for state in np.flatnonzero(accepting).tolist():
-        network.add_link(first + state, network.end)
-    return network
+        nfa.add_epsilon(first + state, nfa.end)
+    return nfa
 
 
 def _checked(

@@ -8,9 +8,9 @@ import re
 import unicodedata
 from typing import NamedTuple, NoReturn, TypeAlias
 
-from jaxkern.grammar import _charset, _unicode
-from jaxkern.grammar._charset import EVERY, CharSet
 from jaxkern.grammar._limits import GrammarError, LimitError, UnenforceableError, spend
+from jaxkern.grammar._regular import charset, unicode
+from jaxkern.grammar._regular.charset import EVERY, CharSet
 
 MAX_GROUP_DEPTH = 100
 
@@ -49,7 +49,7 @@ class Repeat:
 
 Tree: TypeAlias = CharSet | Anchor | Sequence | Choice | Repeat
 
-_NEWLINE = _charset.single("\n")
+_NEWLINE = charset.single("\n")
 _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*)(,?)([0-9]*)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
@@ -128,7 +128,7 @@ class _Parser:
             elif (item := self.item()) is not None:
                 self.has_items = True
                 parts.append(item)
-                spend(2 * _charset.weight(item) if isinstance(item, int) else 0)
+                spend(2 * charset.weight(item) if isinstance(item, int) else 0)
         return Sequence(tuple(parts))
 
     def repeat(self, body: Tree, quantifier: re.Match[str]) -> Repeat:
@@ -152,7 +152,7 @@ class _Parser:
     def item(self) -> Tree | None:
         start = self.at
         character = self.next_character("", start)
-        line_ends = _unicode.ECMA_LINE_ENDS if self.ecma else _NEWLINE
+        line_ends = unicode.ECMA_LINE_ENDS if self.ecma else _NEWLINE
         if character == "(":
             return self.group(start)
         if character == "[":
@@ -166,7 +166,7 @@ class _Parser:
         if character == "$":
             return Anchor(Place.END) if self.ecma else Anchor(Place.END_OR_LAST_NEWLINE, _NEWLINE)
         if character != "\\":
-            return self.folded(_charset.single(character))
+            return self.folded(charset.single(character))
         if anchor := self.take_match("[bB]" if self.ecma else "[bBAZz]"):
             if anchor[0] in "bB":
                 place = Place.WORD_EDGE if anchor[0] == "b" else Place.NOT_WORD_EDGE
@@ -177,7 +177,7 @@ class _Parser:
         if not self.take_match(r"(?=0|[0-7]{3})") and self.take_match(r"[1-9]|k<"):
             self.refuse("a back-reference", start)
         code_point = self.character_escape(start)
-        return self.folded(_charset.span(code_point, code_point))
+        return self.folded(charset.span(code_point, code_point))
 
     def group(self, start: int) -> Tree | None:
         for openings, feature in _UNSUPPORTED_GROUPS.items():
@@ -233,14 +233,14 @@ class _Parser:
             if self.take_match(r"-(?!\])"):
                 high, more = self.class_member(start)
                 if self.ecma and (low is None or high is None):
-                    chars |= more | _charset.single("-")
+                    chars |= more | charset.single("-")
                 elif low is None or high is None or high < low:
                     self.fail("bad character range", begin)
             if low is None or high is None:
                 named |= chars
             else:
-                listed |= _charset.span(low, high)
-            spend(8 + _charset.weight(listed) // 8)
+                listed |= charset.span(low, high)
+            spend(8 + charset.weight(listed) // 8)
         chars = self.folded(listed) | named
         return ~chars if negated else chars
 
@@ -254,13 +254,13 @@ class _Parser:
             return None, chars
         else:
             code_point = 8 if self.take("b") else self.character_escape(start)
-        return code_point, _charset.span(code_point, code_point)
+        return code_point, charset.span(code_point, code_point)
 
     def class_escape(self, start: int) -> CharSet | None:
         if escape := self.take_match("[dswDSW]"):
             chars = self.named_class(escape[0].lower())
         elif escape := self.take_match(r"[pP](?:\{([^}]*)\}|([A-Z]))"):
-            found = _unicode.property_class(escape[1] or escape[2] or "")
+            found = unicode.property_class(escape[1] or escape[2] or "")
             if found is None:
                 self.refuse(
                     f"\\{escape[0]}, which is not a general category such as L or Nd,", start
@@ -274,15 +274,15 @@ class _Parser:
 
     def named_class(self, letter: str) -> CharSet:
         if self.ecma:
-            return self.folded(_unicode.ECMA_CLASSES[letter])
+            return self.folded(unicode.ECMA_CLASSES[letter])
         if "a" in self.flags:
-            return _unicode.ASCII_CLASSES[letter]
-        return _unicode.python_class(letter)
+            return unicode.ASCII_CLASSES[letter]
+        return unicode.python_class(letter)
 
     def character_escape(self, start: int) -> int:
         code_point = self.ecma_escape() if self.ecma else self.python_escape(start)
         if code_point is not None:
-            if code_point > _charset.LAST_CODE_POINT:
+            if code_point > charset.LAST_CODE_POINT:
                 self.fail("bad escape, past U+10FFFF,", start)
             return code_point
         if digits := self.take_match("x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})"):
@@ -318,7 +318,7 @@ class _Parser:
     def folded(self, chars: CharSet) -> CharSet:
         if "i" not in self.flags:
             return chars
-        foldable = _unicode.ECMA_MAY_HAVE_CASE if self.ecma else _unicode.MAY_HAVE_CASE
+        foldable = unicode.ECMA_MAY_HAVE_CASE if self.ecma else unicode.MAY_HAVE_CASE
         cased = chars & foldable
-        spend(20 if cased.bit_length() <= 0x80 else 200 + 12 * _charset.weight(cased))
-        return chars | _unicode.other_cases(cased, "a" in self.flags) & foldable
+        spend(20 if cased.bit_length() <= 0x80 else 200 + 12 * charset.weight(cased))
+        return chars | unicode.other_cases(cased, "a" in self.flags) & foldable

@@ -1,6 +1,6 @@
-"""Turns a network into a table, by the subset construction within each frame.
+"""Turns an NFA into a table, by the subset construction within each frame.
 
-A state of the table is a set of members: states of the network that the text so far could be in.
+A state of the table is a set of members: states of the NFA that the text so far could be in.
 Members may belong to different rules. The set of rules that end on a closing byte is an exit, and
 the call on top of the stack maps the exit to the state that follows.
 
@@ -17,14 +17,14 @@ from itertools import chain, compress
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxkern.grammar import _table
-from jaxkern.grammar._charset import partition
-from jaxkern.grammar._distances import NEVER, Distances
-from jaxkern.grammar._exits import Exits
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._network import UNBOUNDED, Network, Symbols
+from jaxkern.grammar._nfa import NFA, UNBOUNDED, Symbols
+from jaxkern.grammar._passes.determinize.exits import Exits
+from jaxkern.grammar._passes.distances import NEVER, Distances
+from jaxkern.grammar._regular.charset import partition
 from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, POP, PUSH, Row, Table
 
-# A member is a state of the network in the low bits, and its excess above them.
+# A member is a state of the NFA in the low bits, and its excess above them.
 Member: TypeAlias = int
 _STATE_BITS = 20
 _STATE = (1 << _STATE_BITS) - 1
@@ -37,7 +37,7 @@ _EXACT_FRAMES = 8
 _FAR = 1 << 22
 
 
-class Clash(Exception):
+class Conflict(Exception):
     """One byte both starts these calls (source, rule, target) and is read without a push."""
 
     def __init__(self, calls: set[tuple[int, int, int]]) -> None:
@@ -65,16 +65,16 @@ class _Opening(NamedTuple):
 _NO_OPENING = _Opening(0, (), 0, DEAD)
 
 
-def determinize(network: Network, distances: Distances) -> Table:
+def determinize(nfa: NFA, distances: Distances) -> Table:
     """States whose `rule_end` is negative are dropped as dead ends."""
-    return _Builder(network, distances).build()
+    return _Builder(nfa, distances).build()
 
 
 class _Builder:
-    def __init__(self, network: Network, distances: Distances) -> None:
-        self.network = network
+    def __init__(self, nfa: NFA, distances: Distances) -> None:
+        self.nfa = nfa
         self.length, self.max_count, self.rule_end, _ = distances
-        self.words = [0] * _table.first_record(len(network.special_tokens))
+        self.words = [0] * _table.first_record(len(nfa.special_tokens))
         self.closures: dict[int, list[int]] = {}
         self.states: dict[tuple[Member, ...], int] = {}
         self.unexpanded: list[tuple[int, tuple[Member, ...], int]] = []
@@ -84,13 +84,13 @@ class _Builder:
         self.rows: dict[tuple[Row, int], int] = {((), _NO_OPENING.number): 0}
         self.callers: dict[int, list[_Call]] = {}  # By the callee's first state.
         self.exits = Exits()
-        self.clashes: set[tuple[int, int, int]] = set()
-        self.region_needs = [max((self.length[s] for s in r), default=0) for r in network.regions]
-        self.not_in_chains = {*network.calls, *network.links, *network.ends, *network.counted}
+        self.conflicts: set[tuple[int, int, int]] = set()
+        self.region_needs = [max((self.length[s] for s in r), default=0) for r in nfa.regions]
+        self.not_in_chains = {*nfa.calls, *nfa.epsilons, *nfa.ends, *nfa.counted}
 
     def build(self) -> Table:
         words = self.words
-        words[_table.START] = self.state_of([self.network.start])
+        words[_table.START] = self.state_of([self.nfa.start])
         while self.unexpanded:
             while self.unexpanded:
                 state, members, self.uneven_frames = self.unexpanded.pop()
@@ -98,8 +98,8 @@ class _Builder:
             for callee in self.exits.spread():
                 for call in self.callers.get(callee, ()):
                     self.add_returns(call, self.exits.of(callee))
-        if self.clashes:
-            raise Clash(self.clashes)
+        if self.conflicts:
+            raise Conflict(self.conflicts)
         for calls in self.callers.values():
             for call in calls:
                 words[call.offset + _table.RETURN_COUNT] = len(call.returns)
@@ -108,27 +108,25 @@ class _Builder:
                     words += pair
         pushes = [opening.row for opening in (_NO_OPENING, *self.openings.values())]
         rows = [row + pushes[opening] for row, opening in self.rows]
-        return _table.pack(words, list(self.states.values()), rows, self.network.special_tokens)
+        return _table.pack(words, list(self.states.values()), rows, self.nfa.special_tokens)
 
     def closure(self, start: int) -> list[int]:
         """The live states that links lead to, less those that do nothing but link."""
-        network = self.network
+        nfa = self.nfa
         reached, seen = [start], {start}
         for state in reached:
-            for target in network.links.get(state, ()):
+            for target in nfa.epsilons.get(state, ()):
                 if target not in seen and self.rule_end[target] >= 0:
                     seen.add(target)
                     reached.append(target)
         spend(2 + len(reached))
         self.closures[start] = [
-            state
-            for state in reached
-            if network.edges[state] or state in network.calls or state == network.end
+            state for state in reached if nfa.edges[state] or state in nfa.calls or state == nfa.end
         ]
         return self.closures[start]
 
     def state_of(self, seeds: Sequence[Member]) -> int:
-        links = self.network.links
+        links = self.nfa.epsilons
         found: set[Member] = set()
         for seed in seeds:
             state = seed & _STATE
@@ -165,7 +163,7 @@ class _Builder:
 
         Most states spell out a key or a word, so this is a short cut past `expand`.
         """
-        words, edges, stops = self.words, self.network.edges, self.not_in_chains
+        words, edges, stops = self.words, self.nfa.edges, self.not_in_chains
         state = member & _STATE
         excess, rule = member - state, self.rule_end[state]
         first = offset
@@ -185,7 +183,7 @@ class _Builder:
         self.unexpanded.append((offset, (excess + state,), self.uneven_frames))
 
     def expand(self, offset: int, members: tuple[Member, ...]) -> None:
-        network, words, rule_end = self.network, self.words, self.rule_end
+        nfa, words, rule_end = self.nfa, self.words, self.rule_end
         edges: dict[Symbols, list[Member]] = {}
         calls: list[tuple[Member, int]] = []
         read = overlap = 0
@@ -196,7 +194,7 @@ class _Builder:
             length = self.length[state] + (member >> _STATE_BITS)
             if length < need:
                 need = length
-            for symbols, target in network.edges[state]:
+            for symbols, target in nfa.edges[state]:
                 if rule_end[target] < 0:
                     continue
                 if symbols in edges:
@@ -205,14 +203,14 @@ class _Builder:
                     edges[symbols] = [excess + target]
                     overlap |= read & symbols
                     read |= symbols
-            if state in network.calls:
-                for rule, target in network.calls[state]:
+            if state in nfa.calls:
+                for rule, target in nfa.calls[state]:
                     if rule_end[rule] >= 0 and rule_end[target] >= 0:
                         calls.append((excess + target, rule))
-            if state in network.open_text:
-                self.note_open_text(offset, member, alone=len(members) == 1)
+            if state in nfa.free_text:
+                self.note_free_text(offset, member, alone=len(members) == 1)
         words[offset + _table.NEED] = need
-        if network.end in members:
+        if nfa.end in members:
             words[offset + _table.FLAGS] |= _table.ACCEPTING
         spend(8 + 2 * len(members) + len(calls) + 2 * len(edges))
 
@@ -225,7 +223,7 @@ class _Builder:
         }
         opening = self.opening_of(tuple(calls)) if calls else _NO_OPENING
         if read & opening.symbols:
-            self.note_clash(members, read)
+            self.note_conflict(members, read)
         if offset not in self.exits.only_rule:
             self.exits.inherit(offset, [*blocks.values(), opening.stand_in])
         row = (self.take_exception(offset, blocks), opening.number)
@@ -246,10 +244,10 @@ class _Builder:
                 blocks[widest | symbol] = blocks.pop(widest)
         return tuple(blocks.items())
 
-    def note_open_text(self, offset: int, member: Member, alone: bool) -> None:
+    def note_free_text(self, offset: int, member: Member, alone: bool) -> None:
         state = member & _STATE
-        room, region, quoted = self.network.open_text[state]
-        max_count = self.network.ends[self.rule_end[state]]
+        room, region, quoted = self.nfa.free_text[state]
+        max_count = self.nfa.ends[self.rule_end[state]]
         need = self.region_needs[region] + (member >> _STATE_BITS)
         # Another member could take text that this one has no room for.
         if need < NEVER and (alone or room == max_count == UNBOUNDED):
@@ -258,11 +256,11 @@ class _Builder:
             self.words[offset + _table.TEXT_COUNT] = max_count
             self.words[offset + _table.TEXT_NEED] = need
 
-    def note_clash(self, members: tuple[Member, ...], read: Symbols) -> None:
+    def note_conflict(self, members: tuple[Member, ...], read: Symbols) -> None:
         for member in members:
-            for rule, target in self.network.calls.get(member & _STATE, ()):
-                if any(symbols & read for symbols, _ in self.network.edges[rule]):
-                    self.clashes.add((member & _STATE, rule, target))
+            for rule, target in self.nfa.calls.get(member & _STATE, ()):
+                if any(symbols & read for symbols, _ in self.nfa.edges[rule]):
+                    self.conflicts.add((member & _STATE, rule, target))
 
     def opening_of(self, calls: tuple[tuple[Member, int], ...]) -> _Opening:
         opening = self.openings.get(calls)
@@ -270,7 +268,7 @@ class _Builder:
             blocks = partition(
                 (symbols, (target, inside))
                 for target, rule in calls
-                for symbols, inside in self.network.edges[rule]
+                for symbols, inside in self.nfa.edges[rule]
                 if self.rule_end[inside] >= 0
             )
             row = tuple((symbols, self.entry_of(moves)) for symbols, moves in blocks)
@@ -300,7 +298,7 @@ class _Builder:
 
     def guarded_entry(self, moves: tuple[Any, ...], members: Sequence[Member]) -> int:
         """Each move is open only up to the count that leaves room to finish after it."""
-        counted, ends = self.network.counted, self.network.ends
+        counted, ends = self.nfa.counted, self.nfa.ends
         max_count, rule_end = self.max_count, self.rule_end
         spend(4 + len(moves))
         bounds = []
@@ -329,7 +327,7 @@ class _Builder:
         if not isinstance(moves[0], int):
             return self.call_of(moves) << PAYLOAD_SHIFT | PUSH
         # Rules delimit themselves, so those that start together also end together.
-        if moves[0] & _STATE in self.network.ends and moves[0] != self.network.end:
+        if moves[0] & _STATE in self.nfa.ends and moves[0] != self.nfa.end:
             rules = frozenset([member & _STATE for member in moves])
             return self.exits.number(rules) << PAYLOAD_SHIFT | POP
         return self.state_of(moves) << PAYLOAD_SHIFT | MOVE

@@ -1,0 +1,1 @@
+"""The passes that take a grammar to its table. `_automaton.py` runs them in order."""

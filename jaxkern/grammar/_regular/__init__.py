@@ -1,0 +1,1 @@
+"""Regular languages over Unicode characters, in which the front ends describe text."""
