@@ -83,7 +83,10 @@ JAXKERN_HD T Min(T a, T b) {
   return a < b ? a : b;
 }
 
-// Reads an operand, which nothing writes while a kernel runs.
+// Reads a record in one load, through L1. This must not be `__ldg`, and no operand may be declared
+// `const __restrict__`: both give `ld.global.nc`, which `griddepcontrol.wait` does not order. With
+// programmatic dependent launch, it could then read what the previous kernel is still writing.
+// A plain dereference is correct too, but makes the kernel that walks tokens spill registers.
 template <typename T>
 JAXKERN_HD T Load(const void* from) {
   T value;
@@ -91,7 +94,7 @@ JAXKERN_HD T Load(const void* from) {
   using Bits = std::conditional_t<sizeof(T) == 16, uint4,
                                   std::conditional_t<sizeof(T) == 8, uint2, uint32_t>>;
   static_assert(sizeof(Bits) == sizeof(T));
-  const Bits bits = __ldg(static_cast<const Bits*>(from));
+  const Bits bits = __ldca(static_cast<const Bits*>(from));
   from = &bits;
 #endif
   memcpy(&value, from, sizeof(T));
