@@ -53,8 +53,8 @@ class Mbarrier {
   __device__ void Fetch(void* to, const void* from, unsigned bytes) {
     JAXKERN_CLUSTER_ASM(
         "fence.proxy.async.shared::cta;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(Address(to)),
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            Address(to)),
         "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(Address(this)) : "memory");
   }
 
