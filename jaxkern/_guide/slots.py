@@ -1,10 +1,10 @@
 """Fits grammars to a vocabulary, and lays their tables out in slots of equal size."""
 
-import operator
 from typing import SupportsIndex
 
 import numpy as np
 
+from jaxkern._guide import host_checks
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern.grammar import Grammar, GrammarError, _table
 from jaxkern.grammar._table import Table
@@ -42,11 +42,10 @@ def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Tabl
 def words_per_slot(capacity: SupportsIndex | None, tables: list[Table]) -> int:
     if capacity is None:
         capacity = max(DEFAULT_CAPACITY, *(table.nbytes for table in tables))
-    if isinstance(capacity, bool) or not isinstance(capacity, SupportsIndex):
-        raise TypeError(f"Guide: capacity must be an int or None, got {capacity!r}")
-    if not 0 < operator.index(capacity) <= _MAX_CAPACITY:
+    capacity = host_checks.whole_number("Guide", "capacity", capacity)
+    if not 0 < capacity <= _MAX_CAPACITY:
         raise ValueError(f"Guide: capacity must be 1 to {_MAX_CAPACITY} bytes, got {capacity}")
-    return -(-operator.index(capacity) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES // 4
+    return -(-capacity // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES // 4
 
 
 def padded(name: str, table: Table, words: int) -> Table:

@@ -137,7 +137,7 @@ def _texts_of(config: dict[str, Any]) -> list[bytes | None]:
         pieces[added["id"]] = added["content"]
         if added.get("special"):
             special.append(added["id"])
-    if not pieces or min(pieces) < 0 or max(pieces) >= MAX_TOKENS:
+    if set(map(type, pieces)) != {int} or min(pieces) < 0 or max(pieces) >= MAX_TOKENS:
         raise ValueError(f"model.vocab must hold token ids from 0 to {MAX_TOKENS - 1}")
 
     decode = _decoder_of(config)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import operator
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern._guide import token_index, tokenizers
+from jaxkern._guide import host_checks, token_index, tokenizers
 from jaxkern.grammar._limits import MAX_DEPTH
 from jaxkern.grammar._passes.distances import Alphabet
+
+_MAX_TEXT_BYTES = 1 << 30  # The index holds offsets into the text as int32.
 
 
 class Vocabulary:
@@ -33,13 +35,10 @@ class Vocabulary:
         stop_tokens: SupportsIndex | Iterable[SupportsIndex],
         size: int | None = None,
     ) -> None:
-        self._tokens = tuple(tokens)
-        for token, text in enumerate(self._tokens):
-            if text is not None and not isinstance(text, bytes):
-                raise TypeError(
-                    f"Vocabulary: tokens[{token}] must be bytes or None, got {type(text).__name__}"
-                )
-        self._size = len(self._tokens) if size is None else _checked_int("size", size)
+        self._tokens = _checked_tokens(tokens)
+        self._size = len(self._tokens)
+        if size is not None:
+            self._size = host_checks.whole_number("Vocabulary", "size", size)
         # Some tokenizers name special tokens that their model has no logit for.
         if not 0 < self._size <= tokenizers.MAX_TOKENS or any(self._tokens[self._size :]):
             raise ValueError(
@@ -55,11 +54,10 @@ class Vocabulary:
         self._texts = texts
         self._index = token_index.build(texts, self._stop_tokens, self._size)
         self._alphabet = _alphabet_of(texts)
-        # Brackets nest, and inside them a string and then one character.
-        brackets = np.cumsum(np.isin(self._index.text, list(b"[{")), dtype=np.int32)
-        most_brackets = np.diff(np.concatenate([[0], brackets])[self._index.offsets]).max()
-        self._max_pushes = min(int(most_brackets) + 2, MAX_DEPTH)
-        digest = hashlib.sha256(np.asarray(self._index.masks[: token_index.PLAIN_MASKS]).tobytes())
+        self._max_pushes = _max_pushes(self._index)
+        # It covers all that a guide reads: the size, the stop tokens and every token's text.
+        digest = hashlib.sha256(self._size.to_bytes(4, "little"))
+        digest.update(self._index.masks[: token_index.PLAIN_MASKS].tobytes())
         digest.update(self._index.offsets.tobytes() + self._index.text.tobytes())
         self._digest = digest.digest()
 
@@ -105,13 +103,8 @@ class Vocabulary:
 
     def decode(self, tokens: npt.ArrayLike) -> str:
         """The text that a guide reads in one row of ids. Ids that have no text are left out."""
-        ids = np.asarray(tokens)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise ValueError(
-                "Vocabulary.decode: tokens must be one row, int[N], got "
-                f"{ids.dtype}{list(ids.shape)}"
-            )
-        texts = (self._texts[token] for token in ids.tolist() if 0 <= token < len(self._texts))
+        ids = _checked_row(tokens)
+        texts = (self._texts[token] for token in ids if 0 <= token < len(self._texts))
         return b"".join(texts).decode(errors="replace")
 
     # A guide carries its vocabulary as static data, so equal ones must share compiled programs.
@@ -125,20 +118,63 @@ class Vocabulary:
         return f"<Vocabulary of size {self._size}, stop tokens {list(self._stop_tokens)}>"
 
 
-def _checked_int(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"Vocabulary: {name} must be an int, got {value!r}")
-    return operator.index(value)
+def _checked_tokens(tokens: Iterable[bytes | None]) -> tuple[bytes | None, ...]:
+    # Iterating a dict from bytes to ids gives its keys, which is right only if they are in order.
+    is_unordered = isinstance(tokens, set | frozenset) or (
+        isinstance(tokens, Mapping) and list(tokens.values()) != list(range(len(tokens)))
+    )
+    if is_unordered or not np.iterable(tokens) or isinstance(tokens, host_checks.TEXT_TYPES):
+        raise TypeError(
+            "Vocabulary: tokens must list each token's bytes in the order of their ids, got "
+            f"{type(tokens).__name__}"
+        )
+    listed = tuple(itertools.islice(tokens, tokenizers.MAX_TOKENS + 1))
+    if len(listed) > tokenizers.MAX_TOKENS:
+        raise ValueError(f"Vocabulary: tokens passes the limit of {tokenizers.MAX_TOKENS:,} tokens")
+    for token, text in enumerate(listed):
+        if text is not None and not isinstance(text, bytes):
+            raise TypeError(
+                f"Vocabulary: tokens[{token}] must be bytes or None, got {type(text).__name__}"
+            )
+    if sum(map(len, filter(None, listed))) > _MAX_TEXT_BYTES:
+        raise ValueError(f"Vocabulary: tokens passes the limit of {_MAX_TEXT_BYTES:,} bytes in all")
+    return listed
 
 
 def _checked_stop_tokens(stop_tokens: object, count: int) -> tuple[int, ...]:
-    listed = np.ravel(list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]).tolist()
-    ids = tuple(dict.fromkeys(_checked_int("each of stop_tokens", token) for token in listed))
+    listed = list(host_checks.token_ids("Vocabulary", "stop_tokens", stop_tokens))
+    ids = tuple(dict.fromkeys(listed))
     if not ids or not all(0 <= token < count for token in ids):
         raise ValueError(
             f"Vocabulary: stop_tokens must be one or more ids from 0 to {count - 1}, got {listed}"
         )
     return ids
+
+
+def _checked_row(tokens: npt.ArrayLike) -> list[int]:
+    try:
+        ids = list(host_checks.token_ids("Vocabulary.decode", "tokens", tokens))
+    except TypeError as error:  # `decode` reports every fault as a ValueError.
+        raise ValueError(str(error)) from None
+    wanted = "Vocabulary.decode: tokens must be one row, int[N]"
+    try:
+        array = np.asarray(tokens)
+    except ValueError:
+        raise ValueError(f"{wanted}, got rows of different lengths") from None
+    if array.ndim != 1:
+        raise ValueError(f"{wanted}, got {array.dtype}{list(array.shape)}")
+    return ids
+
+
+def _max_pushes(index: token_index.TokenIndex[npt.NDArray[np.integer]]) -> int:
+    """The most stack frames that one token can open, which sizes the reference's scratch stack.
+
+    Each bracket opens one. Inside the last, a string can open one more, and so can a character of
+    several bytes in that string.
+    """
+    brackets = np.cumsum(np.isin(index.text, list(b"[{")), dtype=np.int32)
+    most_brackets = np.diff(np.concatenate([[0], brackets])[index.offsets]).max()
+    return min(int(most_brackets) + 2, MAX_DEPTH)
 
 
 def _alphabet_of(texts: list[bytes]) -> Alphabet:

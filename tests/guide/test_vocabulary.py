@@ -2,8 +2,12 @@
 
 import codecs
 import io
+import itertools
 import json
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxkern import Vocabulary
@@ -165,6 +169,7 @@ def test_decoders(model, decoder, expected, tmp_path):
         ('{"model": {"vocab": {"a": 0}}}', "no decoder"),
         ('{"model": {"vocab": {"a": 0}}, "decoder": {"type": "CTC"}}', "CTC.*not supported"),
         ('{"model": {"vocab": {"a": 10000000000}}}', "token ids from 0"),
+        ('{"model": {"vocab": {"a": true}}}', "token ids from 0"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(document, message, tmp_path):
@@ -180,13 +185,67 @@ def test_a_bad_file_is_named_with_its_fault(document, message, tmp_path):
         (["a", None], {"stop_tokens": 1}, TypeError, r"tokens\[0\] must be bytes"),
         ([b"a", None], {"stop_tokens": []}, ValueError, "stop_tokens"),
         ([b"a", None], {"stop_tokens": [2], "size": 4}, ValueError, "stop_tokens"),
-        ([b"a", None], {"stop_tokens": "</s>"}, TypeError, "stop_tokens"),
+        ([b"a", None], {"stop_tokens": [2**70]}, ValueError, "stop_tokens must be .* 0 to 1"),
+        ([b"a", None], {"stop_tokens": 1, "size": True}, TypeError, "size must be a static int"),
+        ([b"a", None], {"stop_tokens": 1, "size": np.array(2.0)}, TypeError, "size must be"),
+        ([b"a", None], {"stop_tokens": 1, "size": np.array([2])}, TypeError, "size must be"),
+        ([b"a", None], {"stop_tokens": 1, "size": 2**24 + 1}, ValueError, "size .* to 16777216"),
+        (7, {"stop_tokens": 0}, TypeError, "tokens must list .* got int"),
+        (b"ab", {"stop_tokens": 0}, TypeError, "tokens must list .* got bytes"),
+        ({b"a", b"b"}, {"stop_tokens": 0}, TypeError, "order of their ids, got set"),
+        ({b"a": 1, b"b": 0}, {"stop_tokens": 0}, TypeError, "order of their ids, got dict"),
+        (itertools.repeat(b"a"), {"stop_tokens": 0}, ValueError, "limit of 16,777,216 tokens"),
+        ([bytes(1 << 16)] * 20_000, {"stop_tokens": 0}, ValueError, "limit of .* bytes in all"),
         ([None, b"a"], {"stop_tokens": 0, "size": 1}, ValueError, "size"),
     ],
 )
 def test_bad_arguments(tokens, options, error, message):
     with pytest.raises(error, match=message):
         Vocabulary(tokens, **options)
+
+
+NOT_IDS = [
+    *[b"</s>", "</s>", bytearray(b"</s>"), memoryview(b"</s>"), np.bytes_(b"</s>")],
+    *[[b"</s>"], [bytearray(b"</s>")], np.array([b"</s>"]), {"</s>": 2}],
+    *[True, np.True_, [2, True], np.array([True, False]), 2.0, [2.0], [2, None]],
+]
+
+
+@pytest.mark.parametrize("value", NOT_IDS, ids=lambda value: type(value).__name__)
+def test_text_bools_and_floats_are_not_ids(value):
+    with pytest.raises(TypeError, match=r"Vocabulary: .*stop_tokens must"):
+        Vocabulary([None] * 256, stop_tokens=value)
+    with pytest.raises(ValueError, match=r"Vocabulary\.decode: .*tokens must"):
+        Vocabulary([b"a"] * 256, stop_tokens=0).decode(value)
+
+
+def test_a_tokenizers_stop_token_is_not_given_as_text(byte_level):
+    with pytest.raises(TypeError, match="stop_tokens must hold token ids, got the text b'<end>'"):
+        Vocabulary.from_tokenizer(byte_level, stop_tokens=b"<end>")
+
+
+def test_ids_and_sizes_may_be_integers_of_any_kind():
+    for ids in [
+        [np.uint64(2), 1],
+        np.array([[2], [1]], np.uint8),
+        jnp.array([2, 1, 2]),
+        [jnp.int32(2), [np.array(1)]],
+        range(2, 0, -1),
+        iter([2, 1]),
+    ]:
+        vocab = Vocabulary({b"a": 0, b"b": 1, b"c": 2}, stop_tokens=ids, size=np.uint8(200))
+        assert repr((vocab.stop_tokens, vocab.size)) == "((2, 1), 200)"
+    assert vocab.decode([np.uint64(0), -1, 2**70, jnp.int32(0)]) == "aa"
+
+
+def test_traced_and_symbolic_numbers_are_named():
+    vocab = Vocabulary([b"a", None], stop_tokens=1)
+    with pytest.raises(TypeError, match="stop_tokens must be a static int, got a traced"):
+        jax.eval_shape(lambda token: Vocabulary(vocab.tokens, stop_tokens=token), 1)
+    with pytest.raises(ValueError, match="decode: tokens must hold static ints, got a traced"):
+        jax.eval_shape(vocab.decode, np.zeros(2, int))
+    with pytest.raises(TypeError, match="size must be a static int, got width"):
+        Vocabulary(vocab.tokens, stop_tokens=1, size=jax.export.symbolic_shape("width")[0])
 
 
 def test_other_objects_are_refused():
@@ -202,5 +261,6 @@ def test_a_models_name_is_not_a_path():
 def test_decode_leaves_out_ids_without_text():
     vocab = Vocabulary([b"\xc3", b"\xa9", None, b"</s>"], stop_tokens=3, size=8)
     assert vocab.decode([0, 2, 1, 3, -1, 7]) == "é"
-    with pytest.raises(ValueError, match=r"one row, int\[N\], got int64\[1, 2\]"):
-        vocab.decode([[0, 1]])
+    for not_a_row in (0, [[0, 1]], [[0, 1], [2]]):
+        with pytest.raises(ValueError, match=r"decode: tokens must be one row, int\[N\], got"):
+            vocab.decode(not_a_row)
