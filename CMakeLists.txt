@@ -32,6 +32,12 @@ set(HANDLERS "${CMAKE_CURRENT_BINARY_DIR}/handlers.cc")
 file(CONFIGURE OUTPUT "${HANDLERS}" CONTENT "@HANDLER_INCLUDES@" @ONLY)
 set_source_files_properties(${HANDLERS} PROPERTIES COMPILE_OPTIONS -O1)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jaxkern/_version.py)
+file(STRINGS jaxkern/_version.py VERSION_LINE REGEX "^__version__")
+string(REGEX MATCH "\".+\"" QUOTED_VERSION "${VERSION_LINE}")
+set_source_files_properties(${HANDLERS} cpp/ffi/module_cpu.cc cpp/ffi/module_cuda.cc
+                            PROPERTIES COMPILE_DEFINITIONS JAXKERN_VERSION=${QUOTED_VERSION})
+
 function(add_native_module name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${HANDLERS} ${ARGN})
   target_include_directories(${name} PRIVATE cpp)

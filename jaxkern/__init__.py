@@ -5,6 +5,7 @@ import pkgutil
 # In a clone's root this folder shadows the installed one, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxkern._core.switch import disable_kernels
 from jaxkern._guide import Guide, GuideState, Status, Vocabulary
 from jaxkern._ops.add import residual_add
 from jaxkern._ops.bitmask import apply_token_bitmask
@@ -12,12 +13,12 @@ from jaxkern._ops.compare import Comparison, allclose, assert_close, compare
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.sample import log_probs, sample
 from jaxkern._ops.splice import merge_embeddings, splice
+from jaxkern._version import __version__ as __version__
 from jaxkern.grammar import Grammar, GrammarError
 
 # isort: split
 from jaxkern import reference  # wraps the ops above
 
-__version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "Grammar",
@@ -32,6 +33,7 @@ __all__ = [
     "apply_token_bitmask",
     "assert_close",
     "compare",
+    "disable_kernels",
     "layer_norm",
     "log_probs",
     "merge_embeddings",

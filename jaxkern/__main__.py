@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from jaxkern._core.primitive import reference_of
+from jaxkern._core.switch import reference_of
 
 _ALLOWED_ERROR = 2**-7  # one step of bf16, relative to the largest value
 _STOP = 256  # the token after the bytes

@@ -4,7 +4,7 @@ An op lowers to its reference where no kernel applies. The arithmetic is in the 
 """
 
 import jaxkern as _jk
-from jaxkern._core.primitive import reference_of as _reference_of
+from jaxkern._core.switch import reference_of as _reference_of
 
 __all__ = [
     "add_layer_norm",

@@ -69,7 +69,7 @@ def test_a_build_that_cannot_run_says_how_to_mend_it():
         native._check_build(None)
     with pytest.raises(ImportError, match=r"built against jaxlib 99\.0\.0 .* upgrade JAX"):
         native._check_build(SimpleNamespace(jaxlib_version="99.0.0"))
-    with pytest.raises(ImportError, match="lacks jaxkern_newer: run `pip install"):
+    with pytest.raises(ImportError, match=r"lacks jaxkern_newer of .*: run `pip install"):
         native.require("jaxkern_newer")
 
 

@@ -4,11 +4,13 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "cpu/workers.h"
 #include "ffi/backend.h"
 #include "ffi/registry.h"
+#include "ffi/version.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxkern {
@@ -20,7 +22,7 @@ using Output = ffi::Result<ffi::AnyBuffer>;
 
 #ifdef JAXKERN_CUDA
 using Context = Stream;
-inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
+using BoundContext = ffi::PlatformStream<Stream>;
 // A handler only launches kernels, so XLA may capture it in a CUDA graph.
 constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
 
@@ -30,7 +32,7 @@ void Run(Context stream, const Params& params) {
 }
 #else
 using Context = ffi::ThreadPool;
-inline auto Bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+using BoundContext = ffi::ThreadPool;
 constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
 template <typename Params>
@@ -40,10 +42,15 @@ void Run(Context pool, const Params& params) {
 }
 #endif
 
+inline auto Bind() {
+  return ffi::Ffi::Bind().Ctx<BoundContext>().Attr<std::string_view>("version");
+}
+
 // Runs the kernel whose parameters `describe` makes of the call. An exception that reached XLA
 // would end the process.
 template <auto describe>
-constexpr auto kHandler = [](Context context, auto... arguments) -> ffi::Error {
+constexpr auto kHandler =
+    [](Context context, std::string_view /*version*/, auto... arguments) -> ffi::Error {
   try {
     Run(context, describe(arguments...));
   } catch (const std::invalid_argument& error) {
@@ -63,7 +70,8 @@ inline bool Register(const char* target, XLA_FFI_Handler* handler) {
 #define JAXKERN_HANDLER(name, describe, binding)                                             \
   XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(name##_handler, kHandler<describe>, (binding), \
                                               kTraits);                                      \
-  [[maybe_unused]] const bool name##_registered = Register("jaxkern_" #name, name##_handler)
+  [[maybe_unused]] const bool name##_registered =                                            \
+      Register("jaxkern_" #name, ForThisVersion<name##_handler>)
 
 inline DType TypeOf(Buffer buffer) {
   switch (buffer.element_type()) {

@@ -12,6 +12,7 @@ inline void ExportHandlers(nanobind::module_& module) {
     capsules[name.c_str()] = nanobind::capsule(handler);
   }
   module.attr("handlers") = capsules;
+  module.attr("version") = JAXKERN_VERSION;
 }
 
 }  // namespace jaxkern

@@ -1,62 +1,42 @@
-"""One call of a kernel: its batch and core shapes, and the three ways to compute it.
-
-Those are the reference, the custom call, and the custom call on each shard of a mesh.
-"""
+"""One call of a kernel: its batch and core shapes, its reference, and its custom call."""
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from jaxkern._core import partition
+from jaxkern._core import precision
 from jaxkern._core.custom_call import CustomCall
-
-if TYPE_CHECKING:
-    from jaxkern._core.primitive import Kernel
-
-_T = TypeVar("_T")
+from jaxkern._core.kernel import Core, Groups, Kernel, Operand, Result
 
 
-class Core(NamedTuple):
-    """The type of one batch element of an operand or result."""
-
-    shape: tuple[int, ...]
-    dtype: DTypeLike
-
-
-class Groups(NamedTuple):
-    """The sets of batch elements that a kernel sums over."""
-
-    number: int  # on one device, if the batch is spread over all of them
-    size: int
-
-
-def given(items: Iterable[_T | None]) -> list[_T]:
-    return [item for item in items if item is not None]
-
-
-def restore(items: Iterable[_T], present: Iterable[bool]) -> list[_T | None]:
-    remaining = iter(items)
-    return [next(remaining) if here else None for here in present]
-
-
-def _batched(batch: tuple[int, ...], core: Core | None) -> jax.ShapeDtypeStruct | None:
-    return jax.ShapeDtypeStruct((*batch, *core.shape), core.dtype) if core else None
+def _buffers(values: Any) -> list[Any]:
+    """In the order in which the handler takes them, None included."""
+    return jax.tree.leaves(values, is_leaf=lambda value: value is None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """The static part of a call. Its methods take the operands that are present."""
+    """The static part of a call.
 
-    kernel: "Kernel"
-    present: tuple[bool, ...]
+    A JAX primitive takes and returns flat lists. So do the methods here: `arrays` are the operands
+    in order, with each None left out and each list spliced in.
+    """
+
+    kernel: Kernel
+    structure: Any  # the tree that puts the arrays back into a list of operands
     param_items: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, kernel: Kernel, arguments: Mapping[str, Any]) -> tuple["Call", list[jax.Array]]:
+        """Divides keyword arguments into a call and its arrays."""
+        params = dict(arguments)
+        arrays, structure = jax.tree.flatten([params.pop(o.name) for o in kernel.operands])
+        return cls(kernel, structure, tuple(params.items())), arrays
 
     def __repr__(self) -> str:
         return f"({', '.join(f'{name}={value}' for name, value in self.param_items)})"
@@ -65,135 +45,116 @@ class Call:
     def params(self) -> dict[str, Any]:
         return dict(self.param_items)
 
-    @property
-    def positions(self) -> list[int]:
-        return [position for position, here in enumerate(self.present) if here]
+    @functools.cached_property
+    def operands(self) -> list[Operand]:
+        """The operand that each array belongs to."""
+        trees = zip(self.kernel.operands, self.structure.children(), strict=True)
+        return [operand for operand, tree in trees for _ in range(tree.num_leaves)]
 
-    @property
+    @functools.cached_property
     def core_ranks(self) -> list[int]:
-        described = self.kernel.core_ranks
-        ranks = described(**self.params) if callable(described) else described
-        return [ranks[position] for position in self.positions]
+        trees = zip(self.kernel.operands, self.structure.children(), strict=True)
+        ranks = [operand.rank for operand, tree in trees if tree.num_leaves]
+        return jax.tree.leaves([rank(**self.params) if callable(rank) else rank for rank in ranks])
 
     @property
-    def summed_rank(self) -> int:
-        return self.params["summed_rank"] if self.kernel.summed else 0
+    def has_sums(self) -> bool:
+        return any(result.summed for result in self.kernel.results)
 
-    def batch_ranks(self, operands: Sequence[Any]) -> list[int]:
-        return [a.ndim - rank for a, rank in zip(operands, self.core_ranks, strict=True)]
+    def by_name(self, values: Iterable[Any]) -> dict[str, Any]:
+        """One value for each array, under the operands' names."""
+        names = (operand.name for operand in self.kernel.operands)
+        return dict(zip(names, self.structure.unflatten(values), strict=True))
 
-    def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
-        ranks = self.batch_ranks(operands)
-        return max((a.shape[:rank] for a, rank in zip(operands, ranks, strict=True)), key=len)
+    def batch_ranks(self, arrays: Sequence[Any]) -> list[int]:
+        return [a.ndim - rank for a, rank in zip(arrays, self.core_ranks, strict=True)]
 
-    def operand_cores(self, operands: Sequence[Any]) -> list[Core | None]:
-        ranks = self.batch_ranks(operands)
-        cores = [Core(a.shape[rank:], a.dtype) for a, rank in zip(operands, ranks, strict=True)]
-        return restore(cores, self.present)
+    def batch_shape(self, arrays: Sequence[Any]) -> tuple[int, ...]:
+        ranks = self.batch_ranks(arrays)
+        return max((a.shape[:rank] for a, rank in zip(arrays, ranks, strict=True)), key=len)
 
-    def result_cores(self, operands: Sequence[Any]) -> Sequence[Core | None]:
-        return self.kernel.results(*self.operand_cores(operands), **self.params)
-
-    def kept_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
+    def kept_shape(self, arrays: Sequence[Any]) -> tuple[int, ...]:
         """The batch axes that are not summed."""
-        batch = self.batch_shape(operands)
-        return batch[: len(batch) - self.summed_rank]
+        batch = self.batch_shape(arrays)
+        return batch[: len(batch) - self.params["summed_rank"]] if self.has_sums else batch
 
-    def splits_a_core(self, operands: Sequence[jax.Array]) -> bool:
-        """Whether an Explicit mesh axis splits a core that is not to be gathered."""
-        return any(
-            partition.splits_core(operand, rank) and position not in self.kernel.gathered
-            for operand, rank, position in zip(
-                operands, self.core_ranks, self.positions, strict=True
-            )
-        )
+    def _cores_and_params(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        ranks = zip(arrays, self.batch_ranks(arrays), strict=True)
+        return self.by_name(Core(a.shape[rank:], a.dtype) for a, rank in ranks) | self.params
 
-    def gather(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        return [
-            partition.gather_core(operand, rank) if position in self.kernel.gathered else operand
-            for operand, rank, position in zip(
-                operands, self.core_ranks, self.positions, strict=True
-            )
-        ]
+    def _result_cores(self, arrays: Sequence[Any]) -> list[Any]:
+        keywords = self._cores_and_params(arrays)
+        return [result.core(**keywords) for result in self.kernel.results]
 
-    def given_results(self, operands: Sequence[Any]) -> list[tuple[Core, bool]]:
-        """The core of each result that is present, and whether it is summed."""
-        cores = enumerate(self.result_cores(operands))
-        return [(core, position in self.kernel.summed) for position, core in cores if core]
+    def flat_results(self, arrays: Sequence[Any]) -> list[tuple[Result, Core]]:
+        """For each array that the call returns, the result that it belongs to, and its core."""
+        cores = zip(self.kernel.results, self._result_cores(arrays), strict=True)
+        return [(result, core) for result, tree in cores for core in jax.tree.leaves(tree)]
 
-    def reference(self, *operands: jax.Array, without: Collection[int] = ()) -> list[jax.Array]:
+    def as_results(self, values: Iterable[Any], arrays: Sequence[Any]) -> list[Any]:
+        """One value for each array that the call returns, as a list of the kernel's results."""
+        return jax.tree.unflatten(jax.tree.structure(self._result_cores(arrays)), values)
+
+    def reference(self, *arrays: jax.Array, without_saved: bool = False) -> list[jax.Array]:
         def mapped(*elements: jax.Array) -> list[jax.Array]:
-            restored = enumerate(restore(elements, self.present))
-            kept = (None if position in without else a for position, a in restored)
-            return given(self.kernel.reference(*kept, **self.params))
+            operands = self.by_name(
+                None if without_saved and operand.saved else precision.as_stored(element)
+                for operand, element in zip(self.operands, elements, strict=True)
+            )
+            return jax.tree.leaves(self.kernel.reference(**operands, **self.params))
 
-        ranks = self.batch_ranks(operands)
+        ranks = self.batch_ranks(arrays)
         for axis in reversed(range(max(ranks))):
             mapped = jax.vmap(mapped, [0 if axis < rank else None for rank in ranks])
-        return self._finish_sums(mapped(*operands), operands)
+        return self.finish_sums(mapped(*arrays), arrays)
 
-    def _finish_sums(
-        self, results: Sequence[jax.Array], operands: Sequence[jax.Array]
-    ) -> list[jax.Array]:
-        axes = tuple(range(len(self.kept_shape(operands)), len(self.batch_shape(operands))))
+    def finish_sums(self, results: Sequence[jax.Array], arrays: Sequence[Any]) -> list[jax.Array]:
+        """Adds up the terms or the partial sums of each summed result, and rounds it."""
+        axes = tuple(range(len(self.kept_shape(arrays)), len(self.batch_shape(arrays))))
         return [
-            result.sum(axes).astype(core.dtype) if summed else result
-            for result, (core, summed) in zip(results, self.given_results(operands), strict=True)
+            value.sum(axes).astype(core.dtype) if result.summed else value
+            for value, (result, core) in zip(results, self.flat_results(arrays), strict=True)
         ]
 
-    def native(
+    def custom_call(
         self,
-        *operands: jax.Array,
-        slots: tuple[int, ...] | None = None,
+        *arrays: jax.Array,
+        partials_shape: tuple[int, ...] | None = None,
         partitioned_rank: int = 0,
         devices: int = 1,
     ) -> list[jax.Array]:
-        """With `slots`, a summed result has that batch shape and holds unrounded partial sums."""
-        batch, params = self.batch_shape(operands), self.params
-        groups = self.kept_shape(operands) if slots is None else slots
-        if self.kernel.summed:
+        """With `partials_shape`, a summed result has that batch shape, and holds unrounded
+        partial sums. XLA may split the first `partitioned_rank` axes over `devices`.
+        """
+        batch, keywords = self.batch_shape(arrays), self._cores_and_params(arrays)
+        groups = self.kept_shape(arrays) if partials_shape is None else partials_shape
+        if self.has_sums:
             count = math.prod(groups)
-            params["groups"] = Groups(
+            keywords["groups"] = Groups(
                 jax.core.max_dim(count // devices, 1), math.prod(batch) // count
             )
 
-        def result_type(position: int, core: Core | None) -> jax.ShapeDtypeStruct | None:
-            if core and slots and position in self.kernel.summed:
-                core = core._replace(dtype=jnp.promote_types(core.dtype, jnp.float32))
-            return _batched(groups if position in self.kernel.summed else batch, core)
+        def type_of(result: Result, leading: tuple[int, ...]) -> Any:
+            def batched(core: Core) -> jax.ShapeDtypeStruct:
+                is_partial = result.summed and partials_shape is not None
+                dtype = jnp.promote_types(core.dtype, jnp.float32) if is_partial else core.dtype
+                return jax.ShapeDtypeStruct((*leading, *core.shape), dtype)
 
-        results = list(itertools.starmap(result_type, enumerate(self.result_cores(operands))))
-        scratch = self.kernel.workspace(*self.operand_cores(operands), **params)
+            return jax.tree.map(batched, result.core(**keywords))
+
+        results = [type_of(r, groups if r.summed else batch) for r in self.kernel.results]
+        workspace = [type_of(scratch, groups) for scratch in self.kernel.workspace]
+        operands = self.structure.unflatten(arrays)
+        names = [operand.name for operand in self.kernel.operands]
         custom_call = CustomCall(
             target=self.kernel.target,
-            results=(*results, *(_batched(groups, core) for core in scratch)),
-            in_place=tuple(self.kernel.in_place.items()),
-            attributes=tuple(self.kernel.attributes(**params).items()),
+            results=tuple(_buffers([results, workspace])),
+            in_place=tuple(
+                (len(_buffers(operands[: names.index(r.overwrites)])), len(_buffers(results[:i])))
+                for i, r in enumerate(self.kernel.results)
+                if r.overwrites
+            ),
+            attributes=tuple(self.kernel.attributes(**keywords).items()),
             partitioned_rank=partitioned_rank,
         )
-        return given(custom_call(*restore(operands, self.present))[: len(results)])
-
-    def on_shards(self, devices: int, has_auto_axes: bool, *operands: jax.Array) -> list[jax.Array]:
-        """The kernel on each device's shard, unless XLA chooses shards that do not suit it."""
-        batch, kept = self.batch_shape(operands), self.kept_shape(operands)
-        ranks = self.batch_ranks(operands)
-        # Any even split of a summed axis also splits this many partial sums.
-        slots = (*kept, *(math.gcd(length, devices) for length in batch[len(kept) :]))
-
-        def kernel(*operands: jax.Array) -> list[jax.Array]:
-            if math.prod(slots) == 1:
-                return self.native(*operands)
-            native = functools.partial(self.native, devices=devices)
-            results = partition.call_on_shards(native, ranks, slots, *operands)
-            return self._finish_sums(results, operands)
-
-        limits = [
-            (index, axis, slots[axis] if axis < ranks[index] else 1)
-            for index, operand in enumerate(operands)
-            if self.positions[index] not in self.kernel.gathered
-            for axis, length in enumerate(operand.shape)
-            if length > 1 and (axis >= ranks[index] or (axis >= len(kept) and length % devices))
-        ]
-        if has_auto_axes and limits:
-            return partition.choose_by_sharding(kernel, self.reference, limits, devices, *operands)
-        return kernel(*operands)
+        return jax.tree.leaves(custom_call(*_buffers(operands))[: len(_buffers(results))])

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxkern._core.sharding.rule import partitioning_attributes
+from jaxkern._version import __version__
+
 _ABSENT = jax.ShapeDtypeStruct((0,), jnp.float32)
 
 
@@ -16,6 +19,7 @@ class CustomCall:
     """A call that is made while lowering. None stands for an empty buffer.
 
     Attributes:
+        in_place: Pairs of an operand's position and that of the result which overwrites it.
         partitioned_rank: XLA may split this many leading axes. Every buffer of that rank or more
             must have them, perhaps in multiples; one of lower rank is replicated.
     """
@@ -51,51 +55,13 @@ def _abstract_eval(*_: Any, call: CustomCall) -> list[jax.core.ShapedArray]:
     return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in specs]
 
 
-def _factor_name(index: int) -> str:
-    """Shardy's names for the factors of a rule: i to z, then z_1, z_2 and so on."""
-    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
-
-
-def _sharding_rule(ctx: mlir.LoweringRuleContext, rank: int) -> str:
-    """The leading `rank` axes go together, and every other axis must be whole."""
-    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    sizes = [min(aval.shape[axis] for aval in avals if aval.ndim >= rank) for axis in range(rank)]
-
-    def whole_axis(length: int) -> str:
-        sizes.append(length)
-        return _factor_name(len(sizes) - 1)
-
-    def leading(axis: int, length: int) -> str:
-        if length == sizes[axis]:
-            return _factor_name(axis)
-        return _factor_name(axis) * (sizes[axis] > 1) + whole_axis(length // sizes[axis])
-
-    def factors(aval: Any) -> str:
-        shared = rank if aval.ndim >= rank else 0
-        axes = [*map(leading, range(shared), aval.shape), *map(whole_axis, aval.shape[shared:])]
-        return f"[{','.join(axes)}]"
-
-    operands, results = (",".join(map(factors, side)) for side in (ctx.avals_in, ctx.avals_out))
-    named_sizes = ",".join(f"{_factor_name(i)}={size}" for i, size in enumerate(sizes))
-    whole = ",".join(map(_factor_name, range(rank, len(sizes))))
-    replication = f" need_replication={{{whole}}}" if whole else ""
-    return (
-        f"#sdy.op_sharding_rule<({operands})->({results}) {{{named_sizes}}}{replication}, custom>"
-    )
-
-
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: CustomCall) -> Any:
-    hints = {}
-    if rank := call.partitioned_rank:
-        # It takes both: the rule propagates shardings, and the attribute splits the call.
-        hints = {
-            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx, rank)),
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
-        }
+    hints = partitioning_attributes(ctx, call.partitioned_rank) if call.partitioned_rank else {}
     rule = jax.ffi.ffi_lowering(
         call.target, operand_output_aliases=dict(call.in_place), extra_attributes=hints
     )
-    return rule(ctx, *values, **dict(call.attributes))
+    # An export holds the custom call, and the handler refuses one of another version.
+    return rule(ctx, *values, **dict(call.attributes), version=__version__)
 
 
 _custom_call_p = Primitive("jaxkern_custom_call")

@@ -10,6 +10,8 @@ from types import ModuleType
 import jax
 import jaxlib.version
 
+from jaxkern._version import __version__
+
 _NEEDED_DRIVER = 13000
 _NEEDED_CAPABILITY = 75
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
@@ -49,8 +51,11 @@ _register(_cuda, "CUDA")
 
 def require(target: str) -> None:
     """In a clone's root, the Python source can be newer than the installed native modules."""
-    if any(module and target not in module.handlers for module in (_cpu, _cuda)):
-        raise ImportError(f"jaxkern's build lacks {target}: run `{_REINSTALL}` in its clone")
+    for module in filter(None, (_cpu, _cuda)):
+        if getattr(module, "version", None) != __version__ or target not in module.handlers:
+            raise ImportError(
+                f"jaxkern's build lacks {target} of {__version__}: run `{_REINSTALL}` in its clone"
+            )
 
 
 def _cuda_obstacle() -> str | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
 import jax
@@ -12,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks
-from jaxkern._core.primitive import Core, Kernel
+from jaxkern._core import Core, Kernel, Operand, Result, checks, register
 from jaxkern._guide import reference
 from jaxkern._guide import slots as slot_tables
 from jaxkern._guide import state as row_at
@@ -23,39 +21,49 @@ from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._ops.bitmask import apply_token_bitmask, check_logits
 from jaxkern.grammar import Grammar, _table
 
-# The operands are a row, the tables, and the arrays of a TokenIndex.
-_CORE_RANKS = (1, 2, 2, 1, 1, 1, 2)
 _RUN_TOKENS = 32
+_OPERANDS = [
+    Operand("words", rank=1, gathered=True),
+    Operand("tables", rank=2, shared=True, gathered=True),
+    # These five are the arrays of a TokenIndex.
+    Operand("masks", rank=2, shared=True, gathered=True),
+    Operand("offsets", rank=1, shared=True, gathered=True),
+    Operand("text", rank=1, shared=True, gathered=True),
+    Operand("buckets", rank=1, shared=True, gathered=True),
+    Operand("entries", rank=2, shared=True, gathered=True),
+]
 
 
-def _runs(*cores: Core, max_pushes: int) -> list[Core]:
-    """Room for the GPU to count and list a row's runs of tokens. A bucket may end one early."""
-    index = TokenIndex(*cores[2:])
-    most = index.entries.shape[0] // _RUN_TOKENS + index.buckets.shape[0]
-    return [Core((), jnp.int32), Core((most,), jnp.int32)]
+def _runs(entries: Core, buckets: Core, **_: Any) -> Core:
+    """Room for the GPU to list a row's runs of tokens. A bucket may end one early."""
+    return Core((entries.shape[0] // _RUN_TOKENS + buckets.shape[0],), jnp.int32)
 
 
-_bitmask = Kernel(
-    name="guide_bitmask",
-    reference=reference.bitmask,
-    core_ranks=_CORE_RANKS,
-    results=lambda row, tables, masks, *_, **params: [Core(masks.shape[1:], jnp.int32)],
-    shared=range(1, len(_CORE_RANKS)),
-    gathered=range(len(_CORE_RANKS)),
-    workspace=_runs,
-    attributes=lambda **params: {},
+_bitmask = register(
+    Kernel(
+        name="guide_bitmask",
+        operands=_OPERANDS,
+        results=[Result("bitmask", lambda masks, **_: Core(masks.shape[1:], jnp.int32))],
+        reference=reference.bitmask,
+        workspace=[Result("run_count", lambda **_: Core((), jnp.int32)), Result("runs", _runs)],
+    )
 )
-_advance = Kernel(
-    name="guide_advance",
-    reference=reference.advance,
-    core_ranks=(*_CORE_RANKS, 0),
-    results=lambda row, *_, **params: [row],
-    shared=range(1, len(_CORE_RANKS)),
-    gathered=range(len(_CORE_RANKS)),
-    attributes=lambda **params: {},
-)
+
+
+def _register_advance(overwrites: str | None) -> Callable[..., list[jax.Array]]:
+    return register(
+        Kernel(
+            name="guide_advance",
+            operands=[*_OPERANDS, Operand("token", rank=0)],
+            results=[Result("advanced", lambda words, **_: words, overwrites=overwrites)],
+            reference=reference.advance,
+        )
+    )
+
+
+_advance = _register_advance(overwrites=None)
 # This spares a loop the copy of its state, unless the old state is still needed.
-_advance_in_place = dataclasses.replace(_advance, in_place={0: 0})
+_advance_in_place = _register_advance(overwrites="words")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -170,8 +178,8 @@ class Guide:
             "Guide.advance", "tokens", _indices("Guide.advance", "tokens", tokens), rows
         )
         if where is True:
-            return GuideState(*self._call(_advance_in_place, words, tokens))
-        (advanced,) = self._call(_advance, words, tokens)
+            return GuideState(*self._call(_advance_in_place, words, token=tokens))
+        (advanced,) = self._call(_advance, words, token=tokens)
         return _select("Guide.advance", where, advanced, words)
 
     def reset(
@@ -197,9 +205,11 @@ class Guide:
                 layout = ""
         return f"<Guide: {layout}vocabulary={self._vocabulary}>"
 
-    def _call(self, kernel: Kernel, words: jax.Array, *more: jax.Array) -> list[jax.Array]:
-        max_pushes = self._vocabulary._max_pushes
-        return kernel(words, self._tables, *self._index, *more, max_pushes=max_pushes)
+    def _call(
+        self, kernel: Callable[..., list[jax.Array]], words: jax.Array, **more: jax.Array
+    ) -> list[jax.Array]:
+        operands = {"words": words, "tables": self._tables, **self._index._asdict(), **more}
+        return kernel(**operands, max_pushes=self._vocabulary._max_pushes)
 
 
 @jax.jit

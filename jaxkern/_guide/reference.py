@@ -154,9 +154,9 @@ class _Row:
 
 
 def bitmask(
-    words: jax.Array, tables: jax.Array, *arrays: jax.Array, max_pushes: int
+    words: jax.Array, tables: jax.Array, max_pushes: int, **arrays: jax.Array
 ) -> list[jax.Array]:
-    index = TokenIndex(*arrays)
+    index = TokenIndex(**arrays)
     row = _Row(words, tables, index, max_pushes)
     width = index.masks.shape[1]
     at_once = min(_TOKENS_AT_ONCE, 32 * width)
@@ -171,9 +171,9 @@ def bitmask(
 
 
 def advance(
-    words: jax.Array, tables: jax.Array, *arrays: jax.Array, max_pushes: int
+    words: jax.Array, tables: jax.Array, token: jax.Array, max_pushes: int, **arrays: jax.Array
 ) -> list[jax.Array]:
-    index, token = TokenIndex(*arrays[:-1]), arrays[-1]
+    index = TokenIndex(**arrays)
     row = _Row(words, tables, index, max_pushes)
     known = row.current & (token >= 0) & (token < len(index.offsets) - 1)
     in_mask = (index.masks.at[:, token // 32].get(mode="clip") >> token % 32) & 1 != 0

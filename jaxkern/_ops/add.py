@@ -3,17 +3,27 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks
-from jaxkern._core.primitive import Kernel
+from jaxkern._core import Kernel, Operand, Result, checks, precision, register
 from jaxkern._ops.summands import check_summands, scaled_sum
 
-_kernel = Kernel(
-    name="residual_add",
-    reference=lambda x, residual, **scales: [
-        scaled_sum(x, residual, **scales).astype(residual.dtype)
-    ],
-    core_ranks=(0, 0),
-    results=lambda x, residual, **scales: [residual],
+
+def _reference(
+    x: jax.Array, residual: jax.Array, x_scale: float, residual_scale: float
+) -> list[jax.Array]:
+    return [scaled_sum(x, residual, x_scale, residual_scale).astype(residual.dtype)]
+
+
+_kernel = register(
+    Kernel(
+        name="residual_add",
+        operands=[Operand("x", rank=0), Operand("residual", rank=0)],
+        results=[Result("sum", lambda residual, **_: residual)],
+        reference=_reference,
+        attributes=lambda x_scale, residual_scale, **_: {
+            "x_scale": x_scale,
+            "residual_scale": residual_scale,
+        },
+    )
 )
 
 
@@ -31,11 +41,6 @@ def residual_add(
     x = checks.array("residual_add", "x", x, checks.FLOAT_DTYPES)
     summands = check_summands("residual_add", x, residual, x_scale, residual_scale)
     if summands.residual is None:
-        return scaled_sum(*summands).astype(x.dtype)
-    (total,) = _kernel(
-        summands.x,
-        summands.residual,
-        x_scale=summands.x_scale,
-        residual_scale=summands.residual_scale,
-    )
+        return scaled_sum(precision.as_stored(x), *summands[1:]).astype(x.dtype)
+    (total,) = _kernel(**summands._asdict())
     return total

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks
-from jaxkern._core.primitive import Kernel
+from jaxkern._core import Kernel, Operand, Result, checks, register
 
 TOKENS_PER_WORD = 32
 
@@ -36,11 +35,13 @@ def mask_row(logits: jax.Array, bitmask: jax.Array) -> jax.Array:
     return jnp.where(bits.reshape(words * TOKENS_PER_WORD)[:size] == 1, logits, -jnp.inf)
 
 
-_kernel = Kernel(
-    name="apply_token_bitmask",
-    reference=lambda logits, bitmask: [mask_row(logits, bitmask)],
-    core_ranks=(1, 1),
-    results=lambda logits, bitmask: [logits],
+_kernel = register(
+    Kernel(
+        name="apply_token_bitmask",
+        operands=[Operand("logits", rank=1), Operand("bitmask", rank=1)],
+        results=[Result("masked", lambda logits, **_: logits)],
+        reference=lambda logits, bitmask: [mask_row(logits, bitmask)],
+    )
 )
 
 
@@ -54,5 +55,6 @@ def apply_token_bitmask(logits: ArrayLike, bitmask: ArrayLike) -> jax.Array:
             ignored.
     """
     logits = check_logits("apply_token_bitmask", logits)
-    (masked,) = _kernel(logits, check_bitmask("apply_token_bitmask", bitmask, logits))
+    bitmask = check_bitmask("apply_token_bitmask", bitmask, logits)
+    (masked,) = _kernel(logits=logits, bitmask=bitmask)
     return masked

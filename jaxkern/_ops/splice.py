@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks
-from jaxkern._core.primitive import Core, Kernel
+from jaxkern._core import Core, Kernel, Operand, Result, checks, precision, register
 
 _MAX_ROWS = 2**31 - 1  # positions are int32
 
@@ -18,11 +17,12 @@ _MAX_ROWS = 2**31 - 1  # positions are int32
 def _splice_reference(
     hidden: jax.Array, embeddings: jax.Array, start: jax.Array
 ) -> list[jax.Array]:
-    tokens, rows = hidden.shape[0], embeddings.shape[0]
-    # Unsigned, so that a position before the start wraps to one past the end, and is dropped.
-    positions = start.astype(jnp.uint32) + jnp.arange(rows, dtype=jnp.uint32)
-    positions = jnp.minimum(positions, jnp.uint32(tokens)).astype(jnp.int32)
-    return [hidden.at[positions].set(embeddings, mode="drop") if tokens and rows else hidden]
+    if 0 in (hidden.shape[0], embeddings.shape[0]):
+        return [hidden]
+    # A position that overflows is negative, and so is dropped like one before the start.
+    positions = start + jnp.arange(embeddings.shape[0], dtype=jnp.int32)
+    rows = hidden.at[positions]
+    return [rows.set(embeddings, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 
 
 def _merge_reference(
@@ -36,25 +36,43 @@ def _merge_reference(
     return [jnp.where(mask[..., None], jnp.where(found[..., None], taken, jnp.nan), hidden)]
 
 
-_splice = Kernel(
-    name="splice",
-    reference=_splice_reference,
-    core_ranks=(2, 2, 0),
-    shared=(1, 2),
-    gathered=(1,),
-    results=lambda hidden, *_: [hidden],
-    in_place={0: 0},
+def _merge_attributes(hidden: Core, token_rank: int, **_: Any) -> dict[str, int]:
+    """The kernel copies bytes, so it is told what eight bytes of NaNs look like."""
+    nans = np.full(8 // jnp.dtype(hidden.dtype).itemsize, np.nan, hidden.dtype)
+    return {"token_rank": token_rank, "nan_bytes": nans.view(np.int64).item()}
+
+
+_EMBEDDINGS = Operand("embeddings", rank=2, shared=True, gathered=True)
+_RESULT = Result("result", lambda hidden, **_: hidden, overwrites="hidden")
+
+_splice = register(
+    Kernel(
+        name="splice",
+        operands=[Operand("hidden", rank=2), _EMBEDDINGS, Operand("start", rank=0, shared=True)],
+        results=[_RESULT],
+        reference=_splice_reference,
+    )
 )
 
-_merge = Kernel(
-    name="merge_embeddings",
-    reference=_merge_reference,
-    core_ranks=lambda token_rank, **_: (token_rank + 1, 2, token_rank, 0),
-    shared=(1, 3),
-    gathered=(1,),
-    results=lambda hidden, *_, **params: [hidden],
-    in_place={0: 0},
-    workspace=lambda hidden, *_, **params: [Core((math.prod(hidden.shape[:-1]) + 1,), jnp.int32)],
+_merge = register(
+    Kernel(
+        name="merge_embeddings",
+        operands=[
+            Operand("hidden", rank=lambda token_rank: token_rank + 1),
+            _EMBEDDINGS,
+            Operand("mask", rank=lambda token_rank: token_rank),
+            Operand("offset", rank=0, shared=True),
+        ],
+        results=[_RESULT],
+        reference=_merge_reference,
+        workspace=[
+            Result(
+                "positions",
+                lambda mask, **_: Core((math.prod(mask.shape) + 1,), jnp.int32),
+            )
+        ],
+        attributes=_merge_attributes,
+    )
 )
 
 
@@ -72,7 +90,7 @@ def _check_embeddings(op: str, hidden: jax.Array, embeddings: ArrayLike) -> jax.
     checks.shape(op, "embeddings", embeddings, (*hidden.shape[:-2], *core), core)
     _check_rows(op, "hidden", hidden.shape[-2])
     _check_rows(op, "embeddings", embeddings.shape[-2])
-    return embeddings.astype(hidden.dtype)
+    return precision.cast(embeddings, hidden.dtype)
 
 
 def _check_per_sequence(op: str, name: str, value: ArrayLike, hidden: jax.Array) -> jax.Array:
@@ -104,7 +122,7 @@ def splice(hidden: ArrayLike, embeddings: ArrayLike, start: ArrayLike) -> jax.Ar
             f"splice: start must be at least 0 and leave room for {rows} rows in {tokens}, "
             f"got {start}"
         )
-    (result,) = _splice(hidden, embeddings, starts)
+    (result,) = _splice(hidden=hidden, embeddings=embeddings, start=starts)
     return result
 
 
@@ -134,6 +152,7 @@ def merge_embeddings(
     # Flat embeddings make the batch one long sequence. A reshape would cost XLA a copy of `hidden`.
     token_rank = mask.ndim if embeddings.ndim == 2 and offsets.ndim == 0 else 1
     _check_rows(op, "hidden", math.prod(mask.shape[-token_rank:]))
-    nans = np.full(8 // hidden.dtype.itemsize, np.nan, hidden.dtype).view(np.int64).item()
-    (result,) = _merge(hidden, embeddings, mask, offsets, token_rank=token_rank, nan_bytes=nans)
+    (result,) = _merge(
+        hidden=hidden, embeddings=embeddings, mask=mask, offset=offsets, token_rank=token_rank
+    )
     return result

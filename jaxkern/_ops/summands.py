@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._core import checks
+from jaxkern._core import checks, precision
 
 
 def arithmetic_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -45,6 +45,6 @@ def check_summands(
     if x.dtype.itemsize > other.dtype.itemsize:
         x, other, x_scale, residual_scale = other, x, residual_scale, x_scale
     if x.dtype != other.dtype:
-        other = other.astype(arithmetic_dtype(other.dtype))
-        x = x.astype(other.dtype) if other.dtype == jnp.float64 else x
+        other = precision.cast(other, arithmetic_dtype(other.dtype))
+        x = precision.cast(x, other.dtype) if other.dtype == jnp.float64 else x
     return Summands(x, other, x_scale, residual_scale)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxkern as jk
-from jaxkern._core.primitive import reference_of
+from jaxkern._core.switch import reference_of
 from support.cases import make_guide
 from support.helpers import FLOAT_DTYPES, LOGIT_DTYPES, f64, normal, pack_bits, run
 

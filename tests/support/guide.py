@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxkern as jk
-from jaxkern._core.primitive import reference_of
+from jaxkern._core.switch import reference_of
 from support.helpers import jit_calling
 
 BYTES = [bytes([byte]) for byte in range(256)]

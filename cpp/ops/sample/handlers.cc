@@ -6,8 +6,8 @@ namespace {
 
 SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer keys, Buffer split_indices,
                             Buffer temperature, Buffer top_k, Buffer top_p, Buffer min_p,
-                            Output tokens, Output logprobs, Output distributions,
-                            Output summaries) {
+                            Output tokens, Output logprobs, Output distributions, Output summaries,
+                            bool filtered) {
   if (Dim(logits, -1) > kMaxVocabulary) throw std::invalid_argument("the vocabulary is too large");
   const int64_t rows = BatchSize(logits, 1);
   return {
@@ -26,23 +26,25 @@ SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer keys, Buffer s
       .top_k = Share<int32_t>(top_k, 0, rows),
       .top_p = Share<float>(top_p, 0, rows),
       .min_p = Share<float>(min_p, 0, rows),
+      .filtered = filtered,
   };
 }
 
 JAXKERN_HANDLER(sample, DescribeSample,
                 Bind()
-                    .Arg<Buffer>()    // logits
-                    .Arg<Buffer>()    // bitmask
-                    .Arg<Buffer>()    // keys
-                    .Arg<Buffer>()    // split indices
-                    .Arg<Buffer>()    // temperature
-                    .Arg<Buffer>()    // top_k
-                    .Arg<Buffer>()    // top_p
-                    .Arg<Buffer>()    // min_p
-                    .Ret<Buffer>()    // tokens
-                    .Ret<Buffer>()    // logprobs
-                    .Ret<Buffer>()    // distributions
-                    .Ret<Buffer>());  // workspace
+                    .Arg<Buffer>()  // logits
+                    .Arg<Buffer>()  // bitmask
+                    .Arg<Buffer>()  // keys
+                    .Arg<Buffer>()  // split indices
+                    .Arg<Buffer>()  // temperature
+                    .Arg<Buffer>()  // top_k
+                    .Arg<Buffer>()  // top_p
+                    .Arg<Buffer>()  // min_p
+                    .Ret<Buffer>()  // tokens
+                    .Ret<Buffer>()  // logprobs
+                    .Ret<Buffer>()  // distributions
+                    .Ret<Buffer>()  // summaries
+                    .Attr<bool>("filtered"));
 
 }  // namespace
 }  // namespace jaxkern

@@ -138,6 +138,7 @@ struct SampleParams {
   PerRow<int32_t> top_k;
   PerRow<float> top_p;
   PerRow<float> min_p;
+  bool filtered;  // whether any of those three is present
 
   JAXKERN_HD int Segments() const { return CeilDiv<uint32_t>(vocabulary, kSegmentSize); }
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._core import partition
-from jaxkern._core.primitive import kernels_disabled
+from jaxkern._core.sharding import explicit
+from jaxkern._core.switch import kernels_disabled
 from jaxkern._ops.compare import handlers, reference
 from jaxkern._ops.compare.leaves import Leaf, Pair
 
@@ -32,7 +32,7 @@ def _group_of(pair: Pair) -> _Group:
     return _Group(
         reference.is_wide(*dtypes),
         dtypes <= handlers.DTYPES and len(pair.shape) <= handlers.MAX_RANK and 0 not in pair.shape,
-        frozenset().union(*map(partition.varying_axes, traced)),
+        frozenset().union(*map(explicit.varying_axes, traced)),
     )
 
 
@@ -46,7 +46,7 @@ def _call(
         for pair, rank in zip(pairs, ranks, strict=True)
         for x in pair
     ]
-    return op(*leaves, rtol, atol, ranks=ranks, equal_nan=equal_nan)
+    return op(leaves=leaves, rtol=rtol, atol=atol, ranks=ranks, equal_nan=equal_nan)
 
 
 def call_by_group(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkern._core.primitive import Core
+from jaxkern._core import Core
 
 MAX_RANK = 8
 DTYPES = frozenset(

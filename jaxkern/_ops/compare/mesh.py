@@ -15,20 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._core import partition
+from jaxkern._core import Core
 from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.primitive import Core
-from jaxkern._core.shard_count import opaque, tie
+from jaxkern._core.precision import as_stored
+from jaxkern._core.sharding.shard_count import Limit, choose_by_sharding, sharded_like
 from jaxkern._ops.compare import handlers, reference
 
 _Lowering = Callable[..., list[jax.Array]]
 _MOST_SLOTS_PER_DEVICE = 1 << 14
-
-
-def _sharded_like(model: jax.Array, array: jax.Array) -> jax.Array:
-    """`array`, with the sharding of `model`, which is no shorter and is never computed."""
-    never_chosen = jax.lax.slice(model, (0,) * array.ndim, array.shape).astype(array.dtype)
-    return tie(opaque(array), never_chosen)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,19 +94,19 @@ class Shards:
         operands = self.a, self.b, rtol, atol
 
         def fallback(*operands: jax.Array) -> list[jax.Array]:
-            return by_reference(*operands, self.rank, self.equal_nan)
+            return by_reference(*map(as_stored, operands), self.rank, self.equal_nan)
 
         if not self._suits_the_kernel():
             return fallback(*operands)
         limits = [
-            (index, axis, slots)
+            Limit(index, axis, slots)
             for index, x in enumerate([self.a, self.b])
             for axis, slots in enumerate(self._slots, len(self._batch))
             if x.shape[axis] > 1 and slots < self.devices
         ]
         if not limits:
             return by_kernel(*operands)
-        return partition.choose_by_sharding(by_kernel, fallback, limits, self.devices, *operands)
+        return choose_by_sharding(by_kernel, fallback, limits, self.devices, *operands)
 
     def _call(self, target: str, cores: Sequence[Core], *operands: jax.Array) -> list[jax.Array]:
         """Results of shape `[batch..., slots..., core...]`."""
@@ -127,7 +121,7 @@ class Shards:
             if x.ndim == 0:
                 return x
             shape = tuple(map(max, x.shape, leading))
-            return _sharded_like(close, jnp.broadcast_to(x, shape))[..., None]
+            return sharded_like(close, jnp.broadcast_to(x, shape))[..., None]
 
         call = CustomCall(
             target=target,

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core.primitive import Kernel
+from jaxkern._core import Kernel, Operand, Result, register
 from jaxkern._ops.compare import handlers, reference
 
 Fields = tuple[Any, ...]  # of a `Comparison`
@@ -43,18 +43,27 @@ def unstack(stacks: Sequence[Any], ranks: Sequence[int], first: int = 0) -> list
         ]
 
 
-def _slices(*stacks: jax.Array, ranks: Sequence[int], first: int) -> list[jax.Array]:
+def _slices(stacks: Sequence[jax.Array], ranks: Sequence[int], first: int) -> list[jax.Array]:
     return list(itertools.chain(*unstack(stacks, ranks, first)))
 
 
 # It shares the comparison's handler, so that an export has one name to allow.
-_unstack = Kernel(
-    name="compare",
-    reference=_slices,
-    core_ranks=[1] * 4,
-    results=lambda *cores, ranks, first: handlers.unstack_results(ranks[first:], cores[1].dtype),
-    attributes=lambda ranks, first: handlers.attributes(ranks, False, unstack_from=first),
-    on_mesh=lambda devices, batch, *stacks, **params: _slices(*stacks, **params),
+_unstack = register(
+    Kernel(
+        name="compare",
+        operands=[Operand("stacks", rank=lambda **_: [1] * 4)],
+        results=[
+            Result(
+                "fields",
+                lambda stacks, ranks, first: handlers.unstack_results(
+                    ranks[first:], stacks[1].dtype
+                ),
+            )
+        ],
+        reference=_slices,
+        attributes=lambda ranks, first, **_: handlers.attributes(ranks, False, unstack_from=first),
+        on_mesh=lambda devices, batch, **arguments: _slices(**arguments),
+    )
 )
 
 
@@ -68,6 +77,6 @@ def unstack_by_kernel(stacks: Sequence[jax.Array], ranks: Sequence[int]) -> list
     fields = [
         field
         for first in range(0, len(ranks), step)
-        for field in _unstack(*stacks, ranks=ranks[: first + step], first=first)
+        for field in _unstack(stacks=stacks, ranks=ranks[: first + step], first=first)[0]
     ]
     return [tuple(fields[i : i + len(stacks)]) for i in range(0, len(fields), len(stacks))]

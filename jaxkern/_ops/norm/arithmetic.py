@@ -22,14 +22,6 @@ class Options(NamedTuple):
         return {**self._asdict(), "round_to": FLOAT_DTYPES.index(self.round_to)}
 
 
-def rounded(value: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """`value` with the precision of `dtype`. XLA would drop a bare cast there and back."""
-    if dtype == value.dtype:
-        return value
-    kept = jax.lax.reduce_precision(value, jnp.finfo(value.dtype).nexp, jnp.finfo(dtype).nmant)
-    return kept.astype(dtype).astype(value.dtype)
-
-
 def measure(total: jax.Array, options: Options) -> tuple[jax.Array, jax.Array]:
     """Each vector's mean, which is zero for an RMS norm, and its inverse deviation."""
     mean = total.mean(0) if options.center else jnp.zeros(total.shape[1], total.dtype)

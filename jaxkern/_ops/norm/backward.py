@@ -1,5 +1,6 @@
 """A norm's derivative: a linear map of the tangents, whose transpose is the backward kernel."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxkern._core.primitive import Core, Groups, Kernel
-from jaxkern._ops.norm.arithmetic import Options, measure, rounded, weighted
+from jaxkern._core import Core, Groups, Kernel, Operand, Result, register
+from jaxkern._core.precision import cast, rounded
+from jaxkern._ops.norm.arithmetic import Options, measure, weighted
 from jaxkern._ops.summands import arithmetic_dtype
 
 # How finely a device's rows may be divided to sum the parameters' gradients.
@@ -71,23 +73,17 @@ def _backward_reference(
     ]
 
 
-def _backward_results(total: Core, *_: Any, wanted: _Wanted, **params: Any) -> list[Core | None]:
-    parameter = Core(total.shape[:1], wanted.parameter_dtype)
-    return [
-        Core(total.shape, wanted.x_dtype),
-        total if wanted.residual else None,
-        parameter if wanted.weight else None,
-        parameter if wanted.bias else None,
-    ]
+def _parameter_gradient(name: str, total: Core, wanted: _Wanted, **_: Any) -> Core | None:
+    return Core(total.shape[:1], wanted.parameter_dtype) if getattr(wanted, name) else None
 
 
-def _workspace(total: Core, *_: Any, groups: Groups, wanted: _Wanted, **params: Any) -> list[Core]:
+def _partial_sums(total: Core, groups: Groups, wanted: _Wanted, **_: Any) -> Core:
     width, inner = total.shape
     parts = -(-groups.size * inner // _MIN_VECTORS_IN_A_PART)
     for limit in (_MAX_PARTS, _MAX_PARTIAL_SUMS // width):
         parts = jax.core.min_dim(parts, limit // groups.number)
     shape = (jax.core.max_dim(parts, 1), 2, width if wanted.weight or wanted.bias else 0)
-    return [Core(shape, arithmetic_dtype(total.dtype))]
+    return Core(shape, arithmetic_dtype(total.dtype))
 
 
 def _attributes(*, options: Options, groups: Groups, **_: Any) -> dict[str, Any]:
@@ -96,17 +92,26 @@ def _attributes(*, options: Options, groups: Groups, **_: Any) -> dict[str, Any]
     return {**options.attributes(), "group_rows": rows}
 
 
-_backward = Kernel(
-    name="norm_backward",
-    reference=_backward_reference,
-    core_ranks=(2, 2, 1, 2, 2),
-    shared=(2,),
-    gathered=(1, 2),
-    results=_backward_results,
-    summed=(2, 3),
-    saved=(1,),
-    workspace=_workspace,
-    attributes=_attributes,
+_backward = register(
+    Kernel(
+        name="norm_backward",
+        operands=[
+            Operand("total", rank=2),
+            Operand("statistics", rank=2, gathered=True, saved=True),
+            Operand("weight", rank=1, shared=True, gathered=True),
+            Operand("dy", rank=2),
+            Operand("dsum", rank=2),
+        ],
+        results=[
+            Result("dx", lambda total, wanted, **_: Core(total.shape, wanted.x_dtype)),
+            Result("dresidual", lambda total, wanted, **_: total if wanted.residual else None),
+            Result("dweight", functools.partial(_parameter_gradient, "weight"), summed=True),
+            Result("dbias", functools.partial(_parameter_gradient, "bias"), summed=True),
+        ],
+        reference=_backward_reference,
+        workspace=[Result("partial_sums", _partial_sums)],
+        attributes=_attributes,
+    )
 )
 
 
@@ -147,44 +152,40 @@ def _transpose(
     total: jax.Array,
     statistics: jax.Array,
     weight: jax.Array | None,
-    *tangents: Any,
     options: Options,
-    **_: Any,
-) -> list[jax.Array | None]:
+    **tangents: Any,
+) -> dict[str, jax.Array]:
     dy, dsum = cotangents
-    types = [t.aval if ad.is_undefined_primal(t) else None for t in tangents]
+    types = {name: t.aval for name, t in tangents.items() if ad.is_undefined_primal(t)}
     wide = arithmetic_dtype(total.dtype)
-    # Each summand's gradient is the sum's in some dtype and scale. Equal ones are written once.
-    summands = [
-        None if aval is None else (aval.dtype, scale)
-        for aval, scale in zip(types[:2], (options.x_scale, options.residual_scale), strict=True)
-    ]
-    written = list(dict.fromkeys(filter(None, summands)))
+    # Each summand's gradient is the sum's, in some dtype and scale.
+    scales = {"dx": options.x_scale, "dresidual": options.residual_scale}
+    summands = {name: (types[name].dtype, scale) for name, scale in scales.items() if name in types}
     if dy is None:
-        scaled = [
-            (dsum.astype(wide) * summand[1]).astype(summand[0])
-            if summand and dsum is not None
-            else None
-            for summand in summands
-        ]
-        return [None, None, None, *scaled, None, None]
+        return {
+            name: (cast(dsum, wide) * scale).astype(dtype)
+            for name, (dtype, scale) in summands.items()
+            if dsum is not None
+        }
     if dy.dtype != total.dtype and dy.dtype.itemsize == total.dtype.itemsize:
-        dy = dy.astype(wide)  # no kernel has both f16 and bf16
+        dy = cast(dy, wide)  # no kernel has both f16 and bf16
 
     # vmap can give the parameters different numbers of batch axes. The kernel keeps the most.
-    kept_rank = max((a.ndim - 1 for a in (weight, *types[2:]) if a is not None), default=0)
-    exact = {(aval.ndim - 1, aval.dtype) for aval in types[2:] if aval is not None}
+    parameters = {name: types[name] for name in ("dweight", "dbias") if name in types}
+    kept_rank = max((a.ndim - 1 for a in jax.tree.leaves([weight, parameters])), default=0)
+    exact = {(aval.ndim - 1, aval.dtype) for aval in parameters.values()}
     parameter_dtype = next((dtype for _, dtype in exact if exact == {(kept_rank, dtype)}), wide)
+    written = list(dict.fromkeys(summands.values()))  # equal gradients are written once
     x_dtype, x_scale = written[0] if written else (total.dtype, 1.0)
     *changes, dweight, dbias = _backward(
-        total,
-        statistics,
-        weight,
-        dy,
-        dsum,
+        total=total,
+        statistics=statistics,
+        weight=weight,
+        dy=dy,
+        dsum=dsum,
         options=options._replace(x_scale=x_scale),
         wanted=_Wanted(
-            x_dtype, len(written) == 2, types[2] is not None, types[3] is not None, parameter_dtype
+            x_dtype, len(written) == 2, "dweight" in types, "dbias" in types, parameter_dtype
         ),
         summed_rank=total.ndim - 2 - kept_rank,
     )
@@ -193,25 +194,30 @@ def _transpose(
         extra_axes = tuple(range(aval.ndim - 1, kept_rank))
         return (gradient.sum(extra_axes) if extra_axes else gradient).astype(aval.dtype)
 
-    return [
-        *[None] * 3,
-        *(changes[written.index(summand)] if summand else None for summand in summands),
-        *(
-            None if aval is None else of_parameter(gradient, aval)
-            for gradient, aval in zip((dweight, dbias), types[2:], strict=True)
-        ),
-    ]
+    sums = {"dweight": dweight, "dbias": dbias}
+    return {
+        **{name: changes[written.index(summand)] for name, summand in summands.items()},
+        **{name: of_parameter(sums[name], aval) for name, aval in parameters.items()},
+    }
 
 
-tangent = Kernel(
-    name="norm_tangent",
-    reference=_tangent_reference,
-    core_ranks=(2, 2, 1, 2, 2, 1, 1),
-    shared=(2, 5, 6),
-    results=lambda total, *_, options, y_dtype, with_sum: [
-        Core(total.shape, y_dtype),
-        total if with_sum else None,
-    ],
-    saved=(1,),
-    transpose=_transpose,
+tangent = register(
+    Kernel(
+        name="norm_tangent",
+        operands=[
+            Operand("total", rank=2),
+            Operand("statistics", rank=2, saved=True),
+            Operand("weight", rank=1, shared=True),
+            Operand("dx", rank=2),
+            Operand("dresidual", rank=2),
+            Operand("dweight", rank=1, shared=True),
+            Operand("dbias", rank=1, shared=True),
+        ],
+        results=[
+            Result("dy", lambda total, y_dtype, **_: Core(total.shape, y_dtype)),
+            Result("dsum", lambda total, with_sum, **_: total if with_sum else None),
+        ],
+        reference=_tangent_reference,
+        transpose=_transpose,
+    )
 )

@@ -1,15 +1,15 @@
 """The forward kernel, its reference and its JVP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from jaxkern._core.primitive import Core, Kernel
-from jaxkern._ops.norm.arithmetic import Options, measure, rounded, weighted
+from jaxkern._core import Core, Kernel, Operand, Result, register
+from jaxkern._core.precision import rounded
+from jaxkern._ops.norm.arithmetic import Options, measure, weighted
 from jaxkern._ops.norm.backward import tangent
 from jaxkern._ops.summands import arithmetic_dtype, scaled_sum
 
@@ -40,25 +40,9 @@ def _reference(
     ]
 
 
-def _results(
-    x: Core,
-    residual: Core | None,
-    *_: Any,
-    options: Options,
-    y_dtype: DTypeLike,
-    with_sum: bool,
-    with_statistics: bool,
-) -> list[Core | None]:
-    return [
-        Core(x.shape, y_dtype),
-        (residual or x) if with_sum else None,
-        Core((x.shape[1], 2), arithmetic_dtype(x.dtype)) if with_statistics else None,
-    ]
-
-
 def _jvp(
-    operands: Sequence[Any],
-    tangents: Sequence[jax.Array | None],
+    operands: Mapping[str, Any],
+    tangents: Mapping[str, jax.Array | None],
     *,
     options: Options,
     y_dtype: np.dtype[Any],
@@ -66,35 +50,51 @@ def _jvp(
     with_statistics: bool,
 ) -> tuple[list[jax.Array | None], list[jax.Array | None]]:
     """The statistics get no tangent: whatever reads them takes its derivatives from the sum."""
-    x, residual, weight, _ = operands
-    x_is_the_sum = residual is None and options.x_scale == 1
+    x_is_the_sum = operands["residual"] is None and options.x_scale == 1
     y, total, statistics = forward(
-        *operands,
+        **operands,
         options=options,
         y_dtype=y_dtype,
         with_sum=with_sum or not x_is_the_sum,
         with_statistics=True,
     )
     dy, dsum = tangent(
-        x if x_is_the_sum else total,
-        statistics,
-        weight,
-        *tangents,
+        total=operands["x"] if x_is_the_sum else total,
+        statistics=statistics,
+        weight=operands["weight"],
+        dx=tangents["x"],
+        dresidual=tangents["residual"],
+        dweight=tangents["weight"],
+        dbias=tangents["bias"],
         options=options,
         y_dtype=y_dtype,
-        with_sum=with_sum and any(summand is not None for summand in tangents[:2]),
+        with_sum=with_sum and any(tangents[name] is not None for name in ("x", "residual")),
     )
     results = [y, total if with_sum else None, statistics if with_statistics else None]
     return results, [dy, dsum, None]
 
 
-forward = Kernel(
-    name="norm",
-    reference=_reference,
-    core_ranks=(2, 2, 1, 1),
-    shared=(2, 3),
-    gathered=(2, 3),
-    results=_results,
-    attributes=lambda options, **_: options.attributes(),
-    jvp=_jvp,
+def _statistics(x: Core, with_statistics: bool, **_: Any) -> Core | None:
+    """Each vector's mean and inverse deviation."""
+    return Core((x.shape[1], 2), arithmetic_dtype(x.dtype)) if with_statistics else None
+
+
+forward = register(
+    Kernel(
+        name="norm",
+        operands=[
+            Operand("x", rank=2),
+            Operand("residual", rank=2),
+            Operand("weight", rank=1, shared=True, gathered=True),
+            Operand("bias", rank=1, shared=True, gathered=True),
+        ],
+        results=[
+            Result("y", lambda x, y_dtype, **_: Core(x.shape, y_dtype)),
+            Result("sum", lambda x, residual, with_sum, **_: (residual or x) if with_sum else None),
+            Result("statistics", _statistics),
+        ],
+        reference=_reference,
+        attributes=lambda options, **_: options.attributes(),
+        jvp=_jvp,
+    )
 )

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._core import checks, partition
+from jaxkern._core import checks, precision
+from jaxkern._core.sharding import explicit
 from jaxkern._ops.norm.arithmetic import Options
 from jaxkern._ops.norm.forward import forward
 from jaxkern._ops.summands import arithmetic_dtype, check_summands
@@ -66,7 +67,7 @@ def _normalise(
     wide = arithmetic_dtype(x.dtype)
     # In shard_map, the gradient of a parameter that the shards share is summed in that dtype.
     like_x = all(
-        p.dtype == x.dtype and partition.varying_axes(p) >= partition.varying_axes(x)
+        p.dtype == x.dtype and explicit.varying_axes(p) >= explicit.varying_axes(x)
         for p in (weight, bias)
         if p is not None
     )
@@ -76,11 +77,11 @@ def _normalise(
         return jnp.moveaxis(array, axes, gathered).reshape(*shape[:start], width, inner)
 
     def flatten(parameter: jax.Array) -> jax.Array:
-        return parameter.reshape(width).astype(x.dtype if like_x else wide)
+        return precision.cast(parameter.reshape(width), x.dtype if like_x else wide)
 
     y, total, _ = forward(
-        *jax.tree.map(lay_out, (x, residual)),
-        *jax.tree.map(flatten, (weight, bias)),
+        **jax.tree.map(lay_out, {"x": x, "residual": residual}),
+        **jax.tree.map(flatten, {"weight": weight, "bias": bias}),
         options=options,
         y_dtype=y_dtype,
         with_sum=with_sum,
@@ -137,6 +138,6 @@ def norm(
     normalise = functools.partial(
         _normalise, axes=axes, options=options, out_dtype=out_dtype, with_sum=with_sum
     )
-    parameters = (p if p is None else partition.gather_core(p, p.ndim) for p in (weight, bias))
-    y, total = partition.call_with_any_core(normalise, x.ndim - axes[0], *summands[:2], *parameters)
+    parameters = (p if p is None else explicit.gather_core(p, p.ndim) for p in (weight, bias))
+    y, total = explicit.call_with_any_core(normalise, x.ndim - axes[0], *summands[:2], *parameters)
     return (y, x if x_is_the_sum else total) if return_sum else y

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks, partition
+from jaxkern._core import checks, precision
+from jaxkern._core.sharding import explicit
 from jaxkern._ops.sample.arguments import Settings, check_arguments, check_key, static_values
 from jaxkern._ops.sample.distribution import Distribution, row_log_probs
 from jaxkern._ops.sample.kernel import THREEFRY, kernel, masked_f32
@@ -42,17 +43,32 @@ def _sample(
     settings: Settings,
     with_logprob: bool,
 ) -> Any:
-    keys = (None, None) if key is None else _keys_for(key, logits.shape[:-1])
+    key, split_index = (None, None) if key is None else _keys_for(key, logits.shape[:-1])
     tokens, logprobs, _ = kernel(
-        logits, bitmask, *keys, *settings, with_logprob=with_logprob, with_distribution=False
+        logits=logits,
+        bitmask=bitmask,
+        key=key,
+        split_index=split_index,
+        **settings._asdict(),
+        with_logprob=with_logprob,
+        with_distribution=False,
     )
     return (tokens, logprobs) if with_logprob else tokens
 
 
 @functools.partial(jax.jit, inline=True)
 def _log_probs(logits: jax.Array, bitmask: jax.Array | None, settings: Settings) -> jax.Array:
-    fixed = jax.lax.stop_gradient((logits, bitmask, None, None, *settings))
-    tokens, _, distributions = kernel(*fixed, with_logprob=False, with_distribution=True)
+    # The kernel finds the cut, and plain JAX applies it. Without the barrier XLA could compute
+    # the logits again for that, and round them differently.
+    logits = jax.lax.optimization_barrier(logits)
+    tokens, _, distributions = kernel(
+        **jax.lax.stop_gradient({"logits": logits, **settings._asdict()}),
+        bitmask=bitmask,
+        key=None,
+        split_index=None,
+        with_logprob=False,
+        with_distribution=True,
+    )
     temperature = jnp.float32(1) if settings.temperature is None else settings.temperature
 
     def of_row(logits: Any, bitmask: Any, temperature: Any, token: Any, found: Any) -> jax.Array:
@@ -60,7 +76,7 @@ def _log_probs(logits: jax.Array, bitmask: jax.Array | None, settings: Settings)
 
     axes = (0, 0, 0 if temperature.ndim else None, 0, 0)
     of_rows = functools.reduce(lambda f, _: jax.vmap(f, axes), tokens.shape, of_row)
-    return of_rows(logits, bitmask, temperature, tokens, distributions)
+    return of_rows(precision.as_stored(logits), bitmask, temperature, tokens, distributions)
 
 
 def sample(
@@ -121,4 +137,4 @@ def log_probs(
     logits, bitmask, settings = check_arguments(
         "log_probs", logits, bitmask, temperature, top_k, top_p, min_p
     )
-    return partition.call_with_any_core(_log_probs, 1, logits, bitmask, settings)
+    return explicit.call_with_any_core(_log_probs, 1, logits, bitmask, settings)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks
+from jaxkern._core import checks, precision
 from jaxkern._ops.bitmask import check_bitmask, check_logits
 
 MAX_VOCABULARY = 2**20
@@ -40,7 +40,7 @@ def _check_float(
             raise ValueError(f"{op}: {name} must {wanted}, got {wrong[0]}")
         if (known == off).all():
             return None
-    return setting.astype(jnp.float32)
+    return precision.cast(setting, jnp.float32)
 
 
 def _check_top_k(op: str, value: ArrayLike, batch: tuple[int, ...]) -> jax.Array | None:

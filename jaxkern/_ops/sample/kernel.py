@@ -1,9 +1,11 @@
 """The sampler's kernel, and its reference, which sorts. An absent setting is off."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core.primitive import Core, Kernel
+from jaxkern._core import Core, Kernel, Operand, Result, register
 from jaxkern._ops.bitmask import mask_row
 from jaxkern._ops.sample.distribution import is_greedy, log_weights
 
@@ -98,23 +100,43 @@ def _reference(
     ]
 
 
-def _workspace(logits: Core, *others: Core | None, **_: bool) -> list[Core | None]:
+def _is_filtered(top_k: Core | None, top_p: Core | None, min_p: Core | None, **_: Any) -> bool:
+    return any(setting is not None for setting in (top_k, top_p, min_p))
+
+
+def _summaries(logits: Core, **others: Any) -> Core | None:
     """With no filter, the GPU keeps a summary of each segment between two launches."""
-    (size,), filters = logits.shape, others[-3:]
-    needed = size > _SEGMENT_SIZE and not any(filters)
-    return [Core((-(-size // _SEGMENT_SIZE), 2), jnp.uint32) if needed else None]
+    (size,) = logits.shape
+    return None if _is_filtered(**others) else Core((-(-size // _SEGMENT_SIZE), 2), jnp.uint32)
 
 
-kernel = Kernel(
-    name="sample",
-    reference=_reference,
-    core_ranks=(1, 1, 1, 0, 0, 0, 0, 0),
-    shared=(2, 4, 5, 6, 7),
-    results=lambda *_, with_logprob, with_distribution: [
-        Core((), jnp.int32),
-        Core((), jnp.float32) if with_logprob else None,
-        Core((3,), jnp.float32) if with_distribution else None,
-    ],
-    workspace=_workspace,
-    attributes=lambda **_: {},
+kernel = register(
+    Kernel(
+        name="sample",
+        operands=[
+            Operand("logits", rank=1),
+            Operand("bitmask", rank=1),
+            Operand("key", rank=1, shared=True),
+            Operand("split_index", rank=0),
+            Operand("temperature", rank=0, shared=True),
+            Operand("top_k", rank=0, shared=True),
+            Operand("top_p", rank=0, shared=True),
+            Operand("min_p", rank=0, shared=True),
+        ],
+        results=[
+            Result("token", lambda **_: Core((), jnp.int32)),
+            Result(
+                "logprob", lambda with_logprob, **_: Core((), jnp.float32) if with_logprob else None
+            ),
+            Result(
+                "distribution",
+                lambda with_distribution, **_: (
+                    Core((3,), jnp.float32) if with_distribution else None
+                ),
+            ),
+        ],
+        reference=_reference,
+        workspace=[Result("summaries", _summaries)],
+        attributes=lambda **operands: {"filtered": _is_filtered(**operands)},
+    )
 )

@@ -149,7 +149,9 @@ void LaunchFiltered(Stream stream, const SampleParams& params) {
 
 void LaunchOnCuda(Stream stream, const SampleParams& params) {
   VisitUpToF32(params.dtype, [&]<typename T>(T) {
-    params.summaries ? LaunchUnfiltered<T>(stream, params) : LaunchFiltered<T>(stream, params);
+    // A row of one segment gains nothing from two kernels.
+    if (params.filtered || params.Segments() == 1) return LaunchFiltered<T>(stream, params);
+    LaunchUnfiltered<T>(stream, params);
   });
 }
 

@@ -1,0 +1,67 @@
+"""Calls a kernel in a form that XLA can split along its batch axes.
+
+XLA's partitioner splits the leading axes of a custom call's buffers, and never reduces. So a
+result that is summed over a batch axis keeps `gcd(length, devices)` partial sums along it. Any
+even split of the axis splits those too, and XLA adds them up after the call.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._core.call import Call
+from jaxkern._core.sharding.shard_count import Limit, choose_by_sharding
+
+
+def call_on_shards(
+    call: Call, devices: int, has_auto_axes: bool, *arrays: jax.Array
+) -> list[jax.Array]:
+    """The kernel on each device's shard, or the reference if XLA's shards do not suit it."""
+    batch, kept = call.batch_shape(arrays), call.kept_shape(arrays)
+    partials_shape = (*kept, *(math.gcd(length, devices) for length in batch[len(kept) :]))
+
+    def kernel(*arrays: jax.Array) -> list[jax.Array]:
+        if math.prod(partials_shape) == 1:
+            return call.custom_call(*arrays)
+        return call.finish_sums(_partitioned_call(call, devices, partials_shape, *arrays), arrays)
+
+    # A core axis must be whole, and a summed axis split evenly.
+    ranks = call.batch_ranks(arrays)
+    limits = [
+        Limit(index, axis, partials_shape[axis] if axis < ranks[index] else 1)
+        for index, array in enumerate(arrays)
+        if not call.operands[index].gathered
+        for axis, length in enumerate(array.shape)
+        if length > 1 and (axis >= ranks[index] or (axis >= len(kept) and length % devices))
+    ]
+    if has_auto_axes and limits:
+        return choose_by_sharding(kernel, call.reference, limits, devices, *arrays)
+    return kernel(*arrays)
+
+
+def _partitioned_call(
+    call: Call, devices: int, partials_shape: tuple[int, ...], *arrays: jax.Array
+) -> list[jax.Array]:
+    """The partitioner splits the leading axes of every buffer alike, and replicates only the
+    buffers that have too few axes. So unit batch axes are added until those are just the operands
+    that have no batch axes.
+    """
+    rank = len(partials_shape)
+    ranked = list(zip(arrays, call.batch_ranks(arrays), strict=True))
+    replicated = [array.ndim for array, own_rank in ranked if own_rank == 0]
+    split_rank = max(rank, 2, *(ndim + 1 for ndim in replicated))  # an absent buffer has rank 1
+    padded_rank = split_rank + 1  # JAX 0.11 gathers buffers that have no other axis
+    padded = (*partials_shape, *[1] * (padded_rank - rank))
+
+    def pad(array: jax.Array, own_rank: int) -> jax.Array:
+        expanded = jnp.expand_dims(array, range(own_rank, padded_rank))
+        if own_rank == rank:
+            return expanded
+        return jnp.broadcast_to(expanded, (*padded, *array.shape[own_rank:]))
+
+    buffers = [pad(array, own_rank) if own_rank else array for array, own_rank in ranked]
+    results = call.custom_call(
+        *buffers, partials_shape=padded, partitioned_rank=split_rank, devices=devices
+    )
+    return [jnp.squeeze(result, range(rank, padded_rank)) for result in results]
