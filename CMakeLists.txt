@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxkern LANGUAGES CXX)
 
+# packaging/backend.py sets this and CMAKE_CUDA_ARCHITECTURES from what it finds on the machine.
+option(JAXKERN_CUDA "Build the CUDA module" "$ENV{JAXKERN_CUDA}")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
@@ -21,7 +24,7 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_VERSION COMMAND_ERROR_IS_FATAL ANY)
 
 # Each op's handlers are compiled into both modules, and its kernels into one.
-file(GLOB HANDLERS CONFIGURE_DEPENDS cpp/ops/*/handlers.cc)
+file(GLOB HANDLERS RELATIVE "${PROJECT_SOURCE_DIR}/cpp" CONFIGURE_DEPENDS cpp/ops/*/handlers.cc)
 file(GLOB CPU_KERNELS CONFIGURE_DEPENDS cpp/cpu/*.cc cpp/ops/*/cpu/*.cc)
 file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS cpp/cuda/*.cu cpp/ops/*/cuda/*.cu)
 # Handlers only unpack arguments, and XLA's headers are slow to parse and to optimise. So they are
@@ -46,21 +49,32 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxkern)
 endfunction()
 
-add_native_module(_cpu cpp/ffi/module_cpu.cc ${CPU_KERNELS})
-target_compile_definitions(_cpu PRIVATE JAXKERN_JAXLIB_VERSION="${JAXLIB_VERSION}")
+# The kernels include no header of Python or XLA. As a target of their own they compile with the
+# same command for every Python, so a compiler cache shares them.
+add_library(cpu_kernels OBJECT ${CPU_KERNELS})
+set_target_properties(cpu_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON
+                                             CXX_VISIBILITY_PRESET hidden)
+target_include_directories(cpu_kernels PRIVATE cpp)
+target_compile_options(cpu_kernels PRIVATE -Wall -Wextra -fno-stack-protector -ffunction-sections)
 # These let loops with selects and square roots vectorise. None changes a result.
-target_compile_options(_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math)
+target_compile_options(cpu_kernels PUBLIC -fopenmp-simd -fno-math-errno -fno-trapping-math)
 
-if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
+add_native_module(_cpu cpp/ffi/module_cpu.cc)
+target_link_libraries(_cpu PRIVATE cpu_kernels)
+target_compile_definitions(_cpu PRIVATE JAXKERN_JAXLIB_VERSION="${JAXLIB_VERSION}")
+
+if(JAXKERN_CUDA)
+  # The module records this list, from which the package works out the GPUs that it covers.
+  if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "^([0-9]+[af]?(-real|-virtual)?(;|$))+$")
+    message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES must be a list such as 80-real;90")
+  endif()
   # The compiler from the build requirements comes first; without build isolation, the system's.
   find_program(CMAKE_CUDA_COMPILER nvcc PATH_SUFFIXES nvidia/cu13/bin
                PATHS /usr/local/cuda/bin REQUIRED)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDA_BIN_DIR)
   string(APPEND CMAKE_CUDA_FLAGS " -L\"${CUDA_BIN_DIR}/../lib\"")  # the wheel has no lib64
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code serves its whole generation, and Hopper's PTX serves the rest.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 100-real 120-real)
-  endif()
+  # CMake's own test of the compiler needs this header too, so it cannot be set on the target.
+  string(APPEND CMAKE_CUDA_FLAGS " -I\"${PROJECT_SOURCE_DIR}/cpp/cuda/glibc\"")
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -70,4 +84,8 @@ if("$ENV{JAXKERN_CUDA}" STREQUAL "ON")
   target_compile_definitions(_cuda PRIVATE JAXKERN_CUDA)
   target_compile_options(_cuda PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --compress-mode=size>)
+  list(JOIN CMAKE_CUDA_ARCHITECTURES "," ARCHITECTURES)
+  set_property(SOURCE cpp/ffi/module_cuda.cc APPEND PROPERTY COMPILE_DEFINITIONS
+               JAXKERN_CUDA_ARCHITECTURES="${ARCHITECTURES}"
+               JAXKERN_NVCC_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
 endif()

@@ -1,38 +1,52 @@
-"""scikit-build-core's backend, which also decides whether CUDA is built and then asks for nvcc."""
+"""scikit-build-core's backend, which also sets up the CUDA build and gives the wheel a true tag."""
 
-import ctypes
-import os
+import sys
+from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
+import cuda_plan
+import platform_tag
+
+Settings = dict[str, Any] | None
+
+# The oldest supported release: a driver cannot compile PTX from an nvcc that is newer than itself.
 CUDA_COMPILER = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"
 
 
-def _has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+def _cuda_requires() -> list[str]:
+    return [CUDA_COMPILER] if cuda_plan.plan().architectures else []
 
 
-def _builds_cuda() -> bool:
-    choice = os.environ.get("JAXKERN_CUDA", "").upper() or "AUTO"
-    if choice not in ("ON", "OFF", "AUTO"):
-        raise ValueError(f"JAXKERN_CUDA must be ON, OFF or AUTO, got {choice!r}")
-    return _has_nvidia_driver() if choice == "AUTO" else choice == "ON"
+def _with_cuda_plan(config_settings: Settings) -> Settings:
+    plan = cuda_plan.plan()
+    print(f"jaxkern is {plan}.", file=sys.stderr)
+    settings = {"cmake.define.JAXKERN_CUDA": "ON" if plan.architectures else "OFF"}
+    if plan.architectures:
+        settings["cmake.define.CMAKE_CUDA_ARCHITECTURES"] = ";".join(plan.architectures)
+    return settings | (config_settings or {})
 
 
-_CUDA = _builds_cuda()
-_EXTRA_REQUIRES = [CUDA_COMPILER] if _CUDA else []
-os.environ["JAXKERN_CUDA"] = "ON" if _CUDA else "OFF"  # CMakeLists.txt reads it
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    requires = build.get_requires_for_build_wheel(config_settings)
+    return requires + _cuda_requires() + platform_tag.REQUIRES
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    return build.get_requires_for_build_wheel(config_settings) + _EXTRA_REQUIRES
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+    return build.get_requires_for_build_editable(config_settings) + _cuda_requires()
 
 
-def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:
-    return build.get_requires_for_build_editable(config_settings) + _EXTRA_REQUIRES
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    name = build.build_wheel(wheel_directory, _with_cuda_plan(config_settings), metadata_directory)
+    return platform_tag.retag(Path(wheel_directory, name))
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    settings = _with_cuda_plan(config_settings)
+    return build.build_editable(wheel_directory, settings, metadata_directory)

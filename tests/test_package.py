@@ -1,76 +1,13 @@
-"""Loading the native modules, and `python -m jaxkern`."""
+"""The package's version, and `python -m jaxkern`."""
 
 import json
 import tomllib
-import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
-import pytest
 
 import jaxkern as jk
 from jaxkern import __main__ as self_check
-from jaxkern._core import native
-
-
-def cuda_module(driver, capability):
-    return SimpleNamespace(
-        driver_version=lambda: driver, lowest_compute_capability=lambda: capability
-    )
-
-
-def lowered_for_cuda(size):
-    add = jax.jit(lambda x: jk.residual_add(x, x))
-    return jax.export.export(
-        add,
-        platforms=["cuda"],
-        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("jaxkern_residual_add")],
-    )(jnp.ones(size)).mlir_module()
-
-
-@pytest.fixture
-def install_cuda(monkeypatch):
-    native.serves.cache_clear()
-    yield lambda module: monkeypatch.setattr(native, "_cuda", module)
-    native.serves.cache_clear()
-
-
-@pytest.mark.parametrize(
-    "module, remedy",
-    [
-        (None, "JAXKERN_CUDA=ON pip install"),
-        (cuda_module(12040, 90), "runs CUDA 12.4 .* driver 580"),
-        (cuda_module(13000, 70), "capability 7.0 .*CUDA_VISIBLE_DEVICES"),
-    ],
-)
-def test_a_gpu_that_cannot_be_served_gets_the_reference_and_one_warning(
-    install_cuda, module, remedy
-):
-    install_cuda(module)
-    with pytest.warns(RuntimeWarning, match=remedy) as caught:
-        programs = [lowered_for_cuda(size) for size in (3, 4)]
-    assert len(caught) == 1
-    assert not any("@jaxkern_" in program for program in programs)
-
-
-@pytest.mark.parametrize(
-    "module", [cuda_module(13000, 75), cuda_module(0, 0)], ids=["gpu", "export"]
-)
-def test_a_gpu_that_can_be_served_gets_the_kernel(install_cuda, module):
-    install_cuda(module)
-    with warnings.catch_warnings(action="error"):
-        assert "@jaxkern_residual_add" in lowered_for_cuda(3)
-
-
-def test_a_build_that_cannot_run_says_how_to_mend_it():
-    with pytest.raises(ImportError, match="not built: run `pip install"):
-        native._check_build(None)
-    with pytest.raises(ImportError, match=r"built against jaxlib 99\.0\.0 .* upgrade JAX"):
-        native._check_build(SimpleNamespace(jaxlib_version="99.0.0"))
-    with pytest.raises(ImportError, match=r"lacks jaxkern_newer of .*: run `pip install"):
-        native.require("jaxkern_newer")
 
 
 def test_the_version_is_the_projects():

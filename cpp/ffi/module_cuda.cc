@@ -1,8 +1,7 @@
-#include "cuda/device.h"
 #include "ffi/module.h"
 
 NB_MODULE(_cuda, module) {
   jaxkern::ExportHandlers(module);
-  module.def("driver_version", jaxkern::DriverVersion);
-  module.def("lowest_compute_capability", jaxkern::LowestComputeCapability);
+  module.attr("architectures") = JAXKERN_CUDA_ARCHITECTURES;  // separated by commas
+  module.attr("nvcc_version") = JAXKERN_NVCC_VERSION;
 }

@@ -10,10 +10,9 @@ from types import ModuleType
 import jax
 import jaxlib.version
 
+from jaxkern._core import gpus
 from jaxkern._version import __version__
 
-_NEEDED_DRIVER = 13000
-_NEEDED_CAPABILITY = 75
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 
@@ -58,32 +57,28 @@ def require(target: str) -> None:
             )
 
 
-def _cuda_obstacle() -> str | None:
+def _why_no_cuda() -> str | None:
+    """The cause and the remedy, if the kernels cannot run on one of this machine's GPUs."""
+    rebuild = f"run `JAXKERN_CUDA=ON {_REINSTALL}` in jaxkern's clone"
+    driver = gpus.find_driver()
+    # This comes first, since it is also why a default build leaves the kernels out.
+    if driver and (too_old := gpus.why_too_old(driver)):
+        return too_old if _cuda else f"{too_old}. This build has no CUDA kernels either"
     if _cuda is None:
-        return (
-            "this build has no CUDA kernels. To build them, run "
-            f"`JAXKERN_CUDA=ON {_REINSTALL}` in jaxkern's clone"
-        )
-    # With no driver at all, the program is being exported for another machine.
-    if 0 < (driver := _cuda.driver_version()) < _NEEDED_DRIVER:
-        return (
-            f"the NVIDIA driver runs CUDA {driver // 1000}.{driver % 1000 // 10} and the kernels "
-            "need 13.0. Install driver 580 or later (on Ubuntu: `apt install nvidia-driver-580`)"
-        )
-    if 0 < (capability := _cuda.lowest_compute_capability()) < _NEEDED_CAPABILITY:
-        return (
-            f"a GPU has compute capability {capability / 10} and the kernels need 7.5. "
-            "To use the newer GPUs alone, set `CUDA_VISIBLE_DEVICES` to their numbers"
-        )
-    return None
+        return f"this build has no CUDA kernels. To build them, {rebuild}"
+    if driver is None:  # the program is being exported for another machine
+        return None
+    major, minor, *_ = _release(_cuda.nvcc_version)
+    uncovered = gpus.why_not_covered(driver, _cuda.architectures.split(","), (major, minor))
+    return uncovered and f"{uncovered}. On this machine, with CUDAARCHS unset, {rebuild}"
 
 
 @functools.cache
 def serves(platform: str) -> bool:
     """Whether the kernels run on a lowering platform. Warns once of a GPU that they cannot use."""
-    if platform == "cuda" and (obstacle := _cuda_obstacle()):
+    if platform == "cuda" and (cause := _why_no_cuda()):
         warnings.warn(
-            f"jaxkern is using plain JAX on the GPU: {obstacle}.", RuntimeWarning, stacklevel=1
+            f"jaxkern is using plain JAX on the GPU: {cause}.", RuntimeWarning, stacklevel=1
         )
         return False
     return platform in ("cpu", "cuda")
