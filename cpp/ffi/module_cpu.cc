@@ -1,6 +1,10 @@
 #include "ffi/module.h"
+#include "nanobind/stl/map.h"
+#include "nanobind/stl/string.h"
+#include "ops/guide/layout.h"
 
 NB_MODULE(_cpu, module) {
   jaxkern::ExportHandlers(module);
   module.attr("jaxlib_version") = JAXKERN_JAXLIB_VERSION;
+  module.def("guide_layout", &jaxkern::guide::Layout);
 }

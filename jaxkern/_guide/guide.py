@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxkern._core import Core, Kernel, Operand, Result, checks, register
 from jaxkern._guide import reference
+from jaxkern._guide import row as row_at
 from jaxkern._guide import slots as slot_tables
-from jaxkern._guide import state as row_at
-from jaxkern._guide.state import NO_BUDGET, ROW_WORDS, GuideState, Status
+from jaxkern._guide.row import NO_BUDGET, ROW_WORDS
+from jaxkern._guide.state import GuideState, Status
 from jaxkern._guide.token_index import TokenIndex
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._ops.bitmask import apply_token_bitmask, check_logits
@@ -235,6 +236,8 @@ def _first_rows(tables: jax.Array, slots: jax.Array, budgets: jax.Array) -> jax.
         row_at.STATE: start,
         row_at.TOKENS_LEFT: budgets,
     }
+    for word in range(_table.FINGERPRINT_WORDS):
+        fields[row_at.FINGERPRINT + word] = read(_table.FINGERPRINT + word)
     words = jnp.zeros((*slots.shape, ROW_WORDS), jnp.int32)
     position = jax.lax.broadcasted_iota(jnp.int32, words.shape, slots.ndim)
     for field, values in fields.items():

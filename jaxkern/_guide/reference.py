@@ -1,4 +1,7 @@
-"""The guide's kernels in plain JAX, for one row. Every token is walked, with no short cuts."""
+"""The guide's kernels in plain JAX, for one row.
+
+It runs every token through the automaton, with none of the kernels' precomputed masks or buckets.
+"""
 
 from typing import NamedTuple, TypeAlias
 
@@ -6,44 +9,49 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._guide import state as row_at
-from jaxkern._guide.state import NO_BUDGET, Status
-from jaxkern._guide.token_index import REAL_MASK, STOP_MASK, TokenIndex
+from jaxkern._guide import row as row_at
+from jaxkern._guide.state import Status
+from jaxkern._guide.token_index import STOP_MASK, VOCABULARY_MASK, TokenIndex
 from jaxkern.grammar import _table as at
 from jaxkern.grammar._limits import FREE_DEPTH, MAX_DEPTH
 from jaxkern.grammar._passes.distances import NEVER
 
 Index: TypeAlias = TokenIndex[jax.Array]
 
-# Tokens of like length are walked together, so that a few long ones do not hold up the rest.
+# Tokens of similar length are walked together, so that a few long ones do not hold up the rest.
 _TOKENS_AT_ONCE = 2048
 
 
 class _Cursor(NamedTuple):
+    """The automaton's position while it reads a token from a row."""
+
     alive: jax.Array
     state: jax.Array
-    tally: jax.Array  # The top frame's count.
+    counter: jax.Array  # The top frame's.
     need_below: jax.Array
     depth: jax.Array
-    intact: jax.Array  # How many of the row's own frames are still on the stack.
+    kept_depth: jax.Array  # How many of the row's own frames are still on the stack.
     pushed: jax.Array  # int32[max_pushes, 2]: the frames above those, the top one first.
 
 
-class _Row:
+class _Matcher:
     """One row of a state, with the table of its slot."""
 
     def __init__(self, words: jax.Array, tables: jax.Array, index: Index, max_pushes: int) -> None:
         self.words, self.tables, self.index, self.max_pushes = words, tables, index, max_pushes
-        self.frames = words[row_at.FRAMES :].reshape(MAX_DEPTH, 2)
+        self.frames = words[row_at.FRAMES :].reshape(MAX_DEPTH, row_at.FRAME_WORDS)
         slot, depth = words[row_at.SLOT], words[row_at.DEPTH]
         self.running = words[row_at.STATUS] == int(Status.RUNNING)
-        self.current = (
+        fingerprint = self.read(at.FINGERPRINT + jnp.arange(at.FINGERPRINT_WORDS, dtype=jnp.int32))
+        # Whether it is running, and its slot still holds the table that it started on.
+        self.active = (
             self.running
             & (slot >= 0)
-            & (slot < len(tables))
+            & (slot < tables.shape[0])
             & (depth >= 0)
             & (depth <= MAX_DEPTH)
             & (words[row_at.GENERATION] == self.read(at.GENERATION))
+            & (words[row_at.FINGERPRINT : row_at.FRAMES] == fingerprint).all()
         )
         self.unconstrained = self.read(at.START) == 0
 
@@ -59,7 +67,7 @@ class _Row:
 
         def pass_guard(entry: jax.Array) -> jax.Array:
             guard = entry >> at.PAYLOAD_SHIFT
-            within = cursor.tally <= self.read(guard + at.MAX_COUNT)
+            within = cursor.counter <= self.read(guard + at.MAX_COUNT)
             chosen = self.read(jnp.where(within, guard + at.WITHIN, guard + at.BEYOND))
             loops = (chosen & at.KIND_MASK == at.GUARD) & (chosen >= entry)
             return jnp.where(loops, at.DEAD, chosen)
@@ -80,30 +88,33 @@ class _Row:
     def step(self, cursor: _Cursor, symbol: jax.Array) -> _Cursor:
         entry = self.entry(cursor, symbol)
         kind, payload = entry & at.KIND_MASK, entry >> at.PAYLOAD_SHIFT
-        count = cursor.tally + (entry & at.COUNTS) // at.COUNTS
-        moved = cursor._replace(alive=entry != at.DEAD, state=payload, tally=count)
+        count = cursor.counter + (entry & at.COUNTS) // at.COUNTS
+        moved = cursor._replace(alive=entry != at.DEAD, state=payload, counter=count)
         pushed = _Cursor(
             alive=cursor.depth < MAX_DEPTH,
             state=self.read(payload + at.CALLEE),
-            tally=jnp.zeros_like(count),
+            counter=jnp.zeros_like(count),
             need_below=cursor.need_below + self.read(payload + at.NEED_AFTER),
             depth=cursor.depth + 1,
-            intact=cursor.intact,
+            kept_depth=cursor.kept_depth,
             pushed=jnp.concatenate([jnp.stack([payload, count])[None], cursor.pushed[:-1]]),
         )
         own_frame = self.frames.at[cursor.depth - 1].get(mode="clip")
-        call, callers_count = jnp.where(cursor.depth > cursor.intact, cursor.pushed[0], own_frame)
+        call, callers_count = jnp.where(
+            cursor.depth > cursor.kept_depth, cursor.pushed[0], own_frame
+        )
         popped = _Cursor(
             alive=cursor.depth > 0,
             state=self.state_after(call, payload, kind == at.POP),
-            tally=callers_count,
+            counter=callers_count,
             need_below=cursor.need_below - self.read(call + at.NEED_AFTER),
             depth=cursor.depth - 1,
-            intact=jnp.minimum(cursor.intact, cursor.depth - 1),
+            kept_depth=jnp.minimum(cursor.kept_depth, cursor.depth - 1),
             pushed=jnp.roll(cursor.pushed, -1, axis=0),
         )
         after: _Cursor = jax.tree.map(lambda *xs: lax.select_n(kind, *xs), moved, pushed, popped)
         need = self.need(after)
+        # Past FREE_DEPTH, a step must shorten the completion.
         detour = (kind != at.POP) & (need >= self.need(cursor)) & (need < NEVER)
         return after._replace(alive=after.alive & ~(detour & (after.depth > FREE_DEPTH)))
 
@@ -130,12 +141,12 @@ class _Row:
             return done + 1, self.step(cursor, jnp.where(special >= 0, special, byte))
 
         start = _Cursor(
-            alive=self.current & ~self.unconstrained & (length > 0),
+            alive=self.active & ~self.unconstrained & (length > 0),
             state=words[row_at.STATE],
-            tally=words[row_at.COUNT],
+            counter=words[row_at.COUNT],
             need_below=words[row_at.NEED_BELOW],
             depth=words[row_at.DEPTH],
-            intact=words[row_at.DEPTH],
+            kept_depth=words[row_at.DEPTH],
             pushed=jnp.zeros((self.max_pushes, 2), jnp.int32),
         )
         _, cursor = lax.while_loop(
@@ -147,49 +158,58 @@ class _Row:
 
     def may_stop(self) -> jax.Array:
         accepting = self.read(self.words[row_at.STATE] + at.FLAGS) & at.ACCEPTING != 0
-        return ~self.current | self.unconstrained | accepting
+        return ~self.active | self.unconstrained | accepting
 
-    def takes_anything(self) -> jax.Array:
-        return self.current & self.unconstrained & (self.words[row_at.TOKENS_LEFT] > 1)
+    def allows_any_token(self) -> jax.Array:
+        return self.active & self.unconstrained & (self.words[row_at.TOKENS_LEFT] > 1)
 
 
 def bitmask(
     words: jax.Array, tables: jax.Array, max_pushes: int, **arrays: jax.Array
 ) -> list[jax.Array]:
     index = TokenIndex(**arrays)
-    row = _Row(words, tables, index, max_pushes)
+    matcher = _Matcher(words, tables, index, max_pushes)
     width = index.masks.shape[1]
     at_once = min(_TOKENS_AT_ONCE, 32 * width)
     padded = -(-32 * width // at_once) * at_once
     lengths = jnp.diff(index.offsets)
     tokens = jnp.argsort(jnp.pad(lengths, (0, padded - len(lengths)))).astype(jnp.int32)
-    alive = lax.map(lambda token: row.walk(token).alive, tokens, batch_size=at_once)
+    alive = lax.map(lambda token: matcher.walk(token).alive, tokens, batch_size=at_once)
     bits = jnp.zeros(padded, jnp.int32).at[tokens].set(alive.astype(jnp.int32) << tokens % 32)
     walked = bits.reshape(-1, 32).sum(axis=1, dtype=jnp.int32)[:width]
-    stops = jnp.where(row.may_stop(), index.masks[STOP_MASK], 0)
-    return [jnp.where(row.takes_anything(), index.masks[REAL_MASK], walked | stops)]
+    stops = jnp.where(matcher.may_stop(), index.masks[STOP_MASK], 0)
+    return [jnp.where(matcher.allows_any_token(), index.masks[VOCABULARY_MASK], walked | stops)]
 
 
 def advance(
     words: jax.Array, tables: jax.Array, token: jax.Array, max_pushes: int, **arrays: jax.Array
 ) -> list[jax.Array]:
     index = TokenIndex(**arrays)
-    row = _Row(words, tables, index, max_pushes)
-    known = row.current & (token >= 0) & (token < len(index.offsets) - 1)
+    matcher = _Matcher(words, tables, index, max_pushes)
+    known = matcher.active & (token >= 0) & (token < len(index.offsets) - 1)
     in_mask = (index.masks.at[:, token // 32].get(mode="clip") >> token % 32) & 1 != 0
-    stops = known & in_mask[STOP_MASK] & row.may_stop()
-    cursor = row.walk(token)
-    goes_on = known & ~stops & (cursor.alive | (in_mask[REAL_MASK] & row.takes_anything()))
+    stops = known & in_mask[STOP_MASK] & matcher.may_stop()
+    cursor = matcher.walk(token)
+    goes_on = (
+        known & ~stops & (cursor.alive | (in_mask[VOCABULARY_MASK] & matcher.allows_any_token()))
+    )
 
     level = jnp.arange(MAX_DEPTH, dtype=jnp.int32)[:, None]
     pushed = cursor.pushed.at[cursor.depth - 1 - level[:, 0]].get(mode="clip")
     frames = jnp.where(
-        level < cursor.intact, row.frames, jnp.where(level < cursor.depth, pushed, 0)
+        level < cursor.kept_depth, matcher.frames, jnp.where(level < cursor.depth, pushed, 0)
     )
     left = words[row_at.TOKENS_LEFT]
-    left = jnp.where(left == NO_BUDGET, left, left - 1)
-    fields = jnp.stack([cursor.state, cursor.tally, cursor.need_below, cursor.depth, left])
-    moved = jnp.concatenate([words[: row_at.STATE], fields, frames.ravel()])
+    left = jnp.where(left == row_at.NO_BUDGET, left, left - 1)
+    moved = words.at[row_at.FRAMES :].set(frames.ravel())
+    for field, value in {
+        row_at.STATE: cursor.state,
+        row_at.COUNT: cursor.counter,
+        row_at.NEED_BELOW: cursor.need_below,
+        row_at.DEPTH: cursor.depth,
+        row_at.TOKENS_LEFT: left,
+    }.items():
+        moved = moved.at[field].set(value)
     status = jnp.where(stops, jnp.int32(Status.FINISHED), jnp.int32(Status.REJECTED))
     ended = words.at[row_at.STATUS].set(status)
-    return [jnp.where(goes_on, moved, jnp.where(row.running, ended, words))]
+    return [jnp.where(goes_on, moved, jnp.where(matcher.running, ended, words))]

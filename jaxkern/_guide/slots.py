@@ -1,5 +1,6 @@
 """Fits grammars to a vocabulary, and lays their tables out in slots of equal size."""
 
+import hashlib
 from typing import SupportsIndex
 
 import numpy as np
@@ -16,6 +17,16 @@ _ALIGNMENT_BYTES = 32
 
 
 def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
+    """The grammar's table for this vocabulary, with a fingerprint of both in its header."""
+    table = _compiled_for(name, grammar, vocabulary).copy()
+    digest = hashlib.sha256(vocabulary._digest)
+    digest.update(table.data)
+    fingerprint = np.frombuffer(digest.digest(), np.int32, _table.FINGERPRINT_WORDS)
+    table[_table.FINGERPRINT : _table.FINGERPRINT + len(fingerprint)] = fingerprint
+    return table
+
+
+def _compiled_for(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
     if grammar is None:
         return np.zeros(_table.COLUMNS, np.int32)
     if not isinstance(grammar, Grammar):

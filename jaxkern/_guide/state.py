@@ -6,13 +6,7 @@ import enum
 import jax
 import numpy as np
 
-from jaxkern.grammar._limits import MAX_DEPTH
-
-# The words of a row, as cpp/ops/guide/automaton.h reads them. NEED_BELOW is the length of the
-# shortest text that closes the frames under the top one. A frame is a call and its caller's count.
-STATUS, SLOT, GENERATION, STATE, COUNT, NEED_BELOW, DEPTH, TOKENS_LEFT, FRAMES = range(9)
-ROW_WORDS = FRAMES + 2 * MAX_DEPTH
-NO_BUDGET = (1 << 31) - 1
+from jaxkern._guide.row import ROW_WORDS, STATUS
 
 
 class Status(enum.IntEnum):
@@ -20,7 +14,7 @@ class Status(enum.IntEnum):
 
     RUNNING = 0
     FINISHED = 1  # It took a stop token where its text was complete.
-    REJECTED = 2  # It took a token that was not allowed, or its slot is missing or was replaced.
+    REJECTED = 2  # It took a token that was not allowed, or its slot does not hold its grammar.
     STUCK = 3  # No text of its grammar is sure to fit in its `max_tokens`.
 
 

@@ -1,6 +1,10 @@
-"""The arrays through which the kernels find the few tokens that need a walk.
+"""A vocabulary as arrays, arranged so that the kernels run few tokens through the automaton.
 
-cpp/ops/guide/tokens.h reads them, and mirrors the constants.
+A *plain* token is whole characters, none of which can end a string or a line (see `NOT_PLAIN`).
+Where a grammar takes any such text, a precomputed mask answers for all of them. Elsewhere, buckets
+by first byte let the kernels skip every token whose first byte is refused.
+
+cpp/ops/guide/token_index.h reads the same layout.
 """
 
 import re
@@ -14,25 +18,31 @@ from jaxkern.grammar._regular.charset import NOT_PLAIN
 
 Array = TypeVar("Array")
 
-# Rows of `masks`. Row PLAIN_MASKS + n holds the plain tokens of at most n characters.
-STOP_MASK, REAL_MASK, PLAIN_MASKS = range(3)
+# Rows of `masks`: the stop tokens, and every id but the padding. Then row PLAIN_MASKS + n holds the
+# plain tokens of at most n characters.
+STOP_MASK, VOCABULARY_MASK, PLAIN_MASKS = range(3)
 _MAX_PLAIN_CHARACTERS = 128
-# A token's bucket is its first byte, or after a leading space 256 plus its second, since a third of
-# all tokens start with a space. The last two buckets list the tokens that are not plain a second
-# time: those that might go on in a JSON string, and those that cannot.
-_QUOTABLE_BUCKET, _UNQUOTABLE_BUCKET, _BUCKETS = range(512, 515)
-_HEAD_BYTES = 8
+# A token's bucket is its first byte. A third of all tokens start with a space, so theirs is
+# SPACE_BUCKETS plus their second byte. The last two buckets list the tokens that are not plain a
+# second time: those that might be valid inside a JSON string, and those that cannot be.
+SPACE_BUCKETS = 256
+IN_STRING_BUCKET, NOT_IN_STRING_BUCKET, BUCKETS = range(512, 515)
+# An entry is a token's id, its length, and its first bytes, which for most tokens are all of them.
+ENTRY_TOKEN, ENTRY_LENGTH, ENTRY_PREFIX = range(3)
+PREFIX_BYTES = 8
+ENTRY_WORDS = ENTRY_PREFIX + PREFIX_BYTES // 4
+RUN_TOKENS = 32  # On the GPU, a warp walks a run of this many consecutive entries.
 
 _NOT_PLAIN = re.compile(f"[{re.escape(NOT_PLAIN)}\udc80-\udcff]")
-_UNQUOTABLE = re.compile(rb'[\x80-\xbf]|[^"]*[\x00-\x1f]')
+_NOT_IN_STRING = re.compile(rb'[\x80-\xbf]|[^"]*[\x00-\x1f]')
 
 
 class TokenIndex(NamedTuple, Generic[Array]):
-    masks: Array  # int32[kinds, words]
+    masks: Array  # int32[masks, ceil(size / 32)]
     offsets: Array  # int32[size + 1], into `text`
     text: Array  # uint8[bytes]
-    buckets: Array  # int32[_BUCKETS + 1], into `entries`
-    entries: Array  # int32[count, 4]: a token, its length and its first 8 bytes
+    buckets: Array  # int32[BUCKETS + 1], into `entries`
+    entries: Array  # int32[entries, ENTRY_WORDS], in order of bucket
 
 
 def build(
@@ -42,38 +52,36 @@ def build(
     lengths = np.zeros(size, np.int32)
     lengths[: len(texts)] = np.fromiter(map(len, texts), np.int32, len(texts))
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    text = np.frombuffer(b"".join(texts) + bytes(_HEAD_BYTES), np.uint8)
+    text = np.frombuffer(b"".join(texts) + bytes(PREFIX_BYTES), np.uint8)
     characters = np.zeros(size, np.int32)
     characters[: len(texts)] = np.fromiter(map(_plain_length, texts), np.int32, len(texts))
 
     masks = np.zeros((PLAIN_MASKS + characters.max() + 1, -(-size // 32)), np.uint32)
     _set_bits(masks, STOP_MASK, np.asarray(stop_tokens))
-    _set_bits(masks, REAL_MASK, np.arange(len(texts)))
+    _set_bits(masks, VOCABULARY_MASK, np.arange(len(texts)))
     _set_bits(masks, PLAIN_MASKS + characters[characters > 0], np.flatnonzero(characters))
     masks[PLAIN_MASKS:] = np.bitwise_or.accumulate(masks[PLAIN_MASKS:])
 
     readable = np.flatnonzero(lengths)
     not_plain = readable[characters[readable] == 0]
     tokens = np.concatenate([readable, not_plain])
-    heads = np.lib.stride_tricks.sliding_window_view(text, _HEAD_BYTES)[offsets[tokens]]
-    first, second = heads[:, :2].T.astype(np.int32)
-    bucket = np.where((first == ord(" ")) & (lengths[tokens] > 1), 256 + second, first)
+    prefixes = np.lib.stride_tricks.sliding_window_view(text, PREFIX_BYTES)[offsets[tokens]]
+    first, second = prefixes[:, :2].T.astype(np.int32)
+    bucket = np.where((first == ord(" ")) & (lengths[tokens] > 1), SPACE_BUCKETS + second, first)
     bucket[len(readable) :] = [
-        _UNQUOTABLE_BUCKET if _UNQUOTABLE.match(texts[token]) else _QUOTABLE_BUCKET
+        NOT_IN_STRING_BUCKET if _NOT_IN_STRING.match(texts[token]) else IN_STRING_BUCKET
         for token in not_plain.tolist()
     ]
-    # Neighbours that start alike and are alike in length keep a warp together.
-    length_class = np.log2(np.maximum(lengths[tokens], _HEAD_BYTES) - 1).astype(np.int32)
-    order = np.lexsort((heads.view(">u8")[:, 0], -length_class, bucket))
-    entries = np.column_stack([tokens, lengths[tokens], heads.view("<i4")])[order]
-    buckets = np.searchsorted(bucket[order], np.arange(_BUCKETS + 1))
-    return TokenIndex(
-        masks.view(np.int32),
-        offsets,
-        text,
-        buckets.astype(np.int32),
-        np.pad(entries, ((0, 1), (0, 0))).astype(np.int32),  # Never empty.
-    )
+    # A warp's lanes diverge less when their tokens have similar lengths and the same first bytes.
+    length_class = np.log2(np.maximum(lengths[tokens], PREFIX_BYTES) - 1).astype(np.int32)
+    order = np.lexsort((prefixes.view(">u8")[:, 0], -length_class, bucket))
+    # The spare entry keeps the array from being empty, which would send a call to the reference.
+    entries = np.zeros((len(tokens) + 1, ENTRY_WORDS), np.int32)
+    entries[:-1, ENTRY_TOKEN] = tokens[order]
+    entries[:-1, ENTRY_LENGTH] = lengths[tokens[order]]
+    entries[:-1, ENTRY_PREFIX:] = prefixes.view("<i4")[order]
+    buckets = np.searchsorted(bucket[order], np.arange(BUCKETS + 1))
+    return TokenIndex(masks.view(np.int32), offsets, text, buckets.astype(np.int32), entries)
 
 
 def _plain_length(token: bytes) -> int:

@@ -16,7 +16,9 @@ Row: TypeAlias = tuple[tuple[Symbols, int], ...]
 
 # The header. A START of 0 means no constraint. SPECIALS is where the special tokens' ids lie.
 START, GENERATION, SPECIAL_COUNT, SPECIALS = range(4)
-# After it, each symbol's column in the rows.
+# The compiler leaves GENERATION and the words at FINGERPRINT zero, for the guide to fill in.
+FINGERPRINT, FINGERPRINT_WORDS = 4, 4
+# After the header, each symbol's column in the rows.
 COLUMNS = 8
 
 # A state: SYMBOL takes ENTRY, and any other symbol takes its entry in ROW, which states share.

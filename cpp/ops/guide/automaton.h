@@ -1,49 +1,46 @@
-// One step of a grammar's automaton. jaxkern/grammar/_table.py describes the table that it reads.
+// One step of a grammar's deterministic pushdown automaton. jaxkern/grammar/_table.py describes the
+// table that it reads, and layout.h lets a test hold the two together.
 //
-// Rows and tables are run-time values. Every read is clamped and every loop bounded, and sums wrap,
-// so corrupt ones give a meaningless mask and nothing worse.
+// Rows and tables are run-time values. Every read is clamped, every loop is bounded and sums wrap,
+// so a corrupt row or table gives a meaningless mask, but never an access outside its buffer.
 #pragma once
 
 #include "ffi/dtype.h"
 
 namespace jaxkern::guide {
 
+// A row nests freely up to kFreeDepth frames. Deeper, it may only take a shortest way out.
 constexpr uint32_t kFreeDepth = 40;
 constexpr uint32_t kMaxDepth = 2 * kFreeDepth;
 constexpr uint32_t kNever = 1 << 29;  // the length of a completion that does not exist
-constexpr int32_t kNoBudget = INT32_MAX;
 
-enum Status : int32_t { kRunning, kFinished, kRejected, kStuck };
-
+// What the stack holds for each rule that is open.
 struct alignas(8) Frame {
-  uint32_t call;
-  uint32_t count;  // the caller's
+  uint32_t call;   // the offset of the Call that opened it
+  uint32_t count;  // the caller's counter, which is restored on return
 };
 
-struct alignas(16) RowHead {
-  int32_t status;
-  uint32_t slot;
-  uint32_t generation;
-  uint32_t state;
-  uint32_t count;
-  uint32_t need_below;  // the shortest text that closes the frames under the top one
-  uint32_t depth;
-  int32_t tokens_left;
-};
-
-struct Row {
-  RowHead head;
-  Frame frames[kMaxDepth];
-};
-
-// A table's records. Each is one 16-byte load.
+// A table's records. Each is one 16-byte load. A `need` is the length of a shortest completion.
 struct alignas(16) Header {
-  uint32_t start;  // 0 for no constraint
-  uint32_t generation;
+  uint32_t start;       // 0 for no constraint
+  uint32_t generation;  // how often the slot has been replaced
   uint32_t special_count;
   uint32_t specials;
 };
 
+// A hash of the table and of the vocabulary that it was built for.
+struct alignas(16) Fingerprint {
+  uint32_t words[4];
+
+  // It has no branch, so that loading the words never waits for an earlier comparison.
+  JAXKERN_HD bool operator==(const Fingerprint& other) const {
+    uint32_t difference = 0;
+    for (int i = 0; i < 4; ++i) difference |= words[i] ^ other.words[i];
+    return difference == 0;
+  }
+};
+
+// On `symbol` a state takes `entry`, and on any other symbol the entry in its transition `row`.
 struct alignas(16) State {
   uint32_t row;
   uint32_t symbol;
@@ -51,7 +48,8 @@ struct alignas(16) State {
   uint32_t need;  // the shortest text that finishes this frame
 };
 
-struct alignas(16) StateFacts {  // follows a State
+// Follows each State. It is read once for a row, and not at every step.
+struct alignas(16) StateInfo {
   uint32_t flags;
   int32_t text_room;  // negative unless length alone decides which plain tokens go on
   uint32_t text_count;
@@ -65,6 +63,7 @@ struct alignas(16) Call {
   uint32_t returns;
 };
 
+// Chooses between two entries by whether the frame's counter is at most `max_count`.
 struct alignas(16) Guard {
   uint32_t max_count;
   uint32_t within;
@@ -75,7 +74,7 @@ constexpr uint32_t kAccepting = 1, kQuoted = 2;  // flags
 
 enum EntryKind : uint32_t { kMove, kPush, kPop, kGuard };
 constexpr uint32_t kKindMask = 3, kCounts = 4, kPayloadShift = 3, kDead = 0;
-constexpr uint32_t kColumns = 8;
+constexpr uint32_t kFingerprint = 4, kColumns = 8;  // offsets in a table
 constexpr uint32_t kFirstSpecialSymbol = 256;
 
 template <typename T>
@@ -103,7 +102,7 @@ JAXKERN_HD T Load(const void* from) {
 
 struct Table {
   const uint32_t* words;
-  uint32_t last;  // one less than a multiple of 4
+  uint32_t last;  // the last offset; a table is a whole number of records
 
   JAXKERN_HD uint32_t operator[](uint32_t offset) const {
     return Load<uint32_t>(words + Min(offset, last));
@@ -114,7 +113,7 @@ struct Table {
     return Load<Record>(words + (Min(offset, last) & ~3u));
   }
 
-  // The state that `call` goes on in once its callee has left by `exit`.
+  // The state that `call` returns to when its callee ends by `exit`, by binary search.
   JAXKERN_HD uint32_t StateAfter(const Call& call, uint32_t exit) const {
     uint32_t pair = call.returns;
     for (uint32_t count = call.return_count; count > 1; count -= count / 2) {
@@ -125,18 +124,19 @@ struct Table {
   }
 };
 
-// A position reached from a row, which stays as it is: frames below `intact` are the row's own, and
-// those above are kept at the same index of `pushed`.
+// The automaton's position while it reads a token from a row. It never writes to the row, so that
+// many tokens can be tried at once. Frames below `kept_depth` are still the row's own, and those
+// above are in `pushed`, at their index in the stack.
 struct Cursor {
   Table table;
   const Frame* row_frames;
   Frame* pushed;
-  uint32_t offset;
+  uint32_t offset;  // of `state`
   State state;
   uint32_t count;
   uint32_t need_below;
   uint32_t depth;
-  uint32_t intact;
+  uint32_t kept_depth;
 
   JAXKERN_HD uint32_t Need() const { return need_below + state.need; }
 
@@ -176,15 +176,16 @@ struct Cursor {
     } else if ((entry & kKindMask) == kPop) {
       if (depth == 0) return false;
       --depth;
-      const Frame frame = depth < intact ? row_frames[depth] : pushed[depth];
+      const Frame frame = depth < kept_depth ? row_frames[depth] : pushed[depth];
       const Call call = table.At<Call>(frame.call);
-      intact = Min(intact, depth);
+      kept_depth = Min(kept_depth, depth);
       count = frame.count;
       need_below -= call.need_after;
       next = table.StateAfter(call, next);
     }
     MoveTo(next);
-    // This deep, only a shortest way out is open. The compiler has checked that the stack holds it.
+    // Past kFreeDepth a step must shorten the completion. The compiler has checked that a shortest
+    // completion fits in the rest of the stack.
     return depth <= kFreeDepth || (entry & kKindMask) == kPop || Need() < need_before ||
            Need() >= kNever;
   }

@@ -10,7 +10,7 @@ Operands DescribeOperands(Buffer rows, Buffer tables, Buffer masks, Buffer offse
   const auto dim = [](Buffer buffer, int axis) { return static_cast<uint32_t>(Dim(buffer, axis)); };
   const TokenSizes sizes{
       .tokens = dim(offsets, -1) - 1,
-      .mask_kinds = dim(masks, -2),
+      .mask_count = dim(masks, -2),
       .mask_words = dim(masks, -1),
       .text_bytes = dim(text, -1),
       .entries = dim(entries, -2),

@@ -1,6 +1,6 @@
 #include "cpu/workers.h"
 
-#include "ops/guide/guide.h"
+#include "ops/guide/matcher.h"
 
 namespace jaxkern::guide {
 namespace {
@@ -11,24 +11,24 @@ constexpr int64_t kAdvanceCost = 2 * sizeof(Row);
 
 void MaskRow(const BitmaskParams& params, int64_t row) {
   Frame scratch[kMaxDepth];
-  const RowGuide guide(params.in, row, scratch);
-  const Tokens& tokens = guide.tokens();
+  const Matcher matcher(params.in, row, scratch);
+  const TokenIndex& tokens = matcher.tokens();
   const uint32_t width = tokens.sizes.mask_words;
   uint32_t* mask = params.bitmask + row * width;
-  for (uint32_t word = 0; word < width; ++word) mask[word] = guide.SettledWord(word);
+  for (uint32_t word = 0; word < width; ++word) mask[word] = matcher.PrecomputedWord(word);
 
   const auto allow = [&](uint32_t id) { mask[id / kTokensPerWord] |= 1u << id % kTokensPerWord; };
   for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
-    if (!guide.MustWalk(bucket)) continue;
+    if (!matcher.MustWalk(bucket)) continue;
     const Span span = tokens.Bucket(bucket);
     for (uint32_t index = span.begin; index < span.end; ++index) {
       const TokenEntry entry = tokens.Entry(index);
-      if (guide.Allows(entry)) allow(entry.token);
+      if (matcher.Allows(entry)) allow(entry.token);
     }
   }
-  for (uint32_t index = 0; index < guide.SpecialCount(); ++index) {
-    const uint32_t token = guide.Special(index);
-    if (token < tokens.sizes.tokens && guide.AllowsSpecial(index)) allow(token);
+  for (uint32_t index = 0; index < matcher.SpecialCount(); ++index) {
+    const uint32_t token = matcher.Special(index);
+    if (token < tokens.sizes.tokens && matcher.AllowsSpecial(index)) allow(token);
   }
 }
 
@@ -46,8 +46,8 @@ void RunOnCpu(const Workers& workers, const AdvanceParams& params) {
     Frame scratch[kMaxDepth];
     for (int64_t row = begin; row < end; ++row) {
       if (params.advanced != params.in.rows) params.advanced[row] = params.in.rows[row];
-      const RowGuide guide(params.in, row, scratch);
-      guide.Advance(guide.tokens().Describe(params.tokens[row]), params.advanced[row]);
+      const Matcher matcher(params.in, row, scratch);
+      matcher.Advance(matcher.tokens().Lookup(params.tokens[row]), params.advanced[row]);
     }
   });
 }

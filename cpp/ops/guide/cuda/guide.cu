@@ -1,17 +1,18 @@
 #include "cuda/reduce.cuh"
-#include "ops/guide/guide.h"
+#include "ops/guide/matcher.h"
 
 namespace jaxkern::guide {
 namespace {
 
-// One row may need a thousand times the walking of the next. So a mask takes two kernels: the first
-// lists each row's runs of tokens to walk, and the second shares all the runs out over the device.
+// One row may have a thousand times as many tokens to walk as the next. To balance that load, a
+// mask takes two kernels. PlanMasks writes the precomputed bits and lists each row's runs of tokens
+// to walk. WalkRuns then spreads the runs of all rows over the device.
 constexpr uint32_t kPlanThreads = (kBuckets + kWarpSize - 1) / kWarpSize * kWarpSize;
 constexpr uint32_t kPlanWords = 4 * kPlanThreads;
 constexpr uint32_t kWalkThreads = 256;
 constexpr uint32_t kWalkBlocksPerSm = 5;
 
-// On one multiprocessor. Turing's holds 1,024 threads, and later ones at least 1,536.
+// Caps the blocks wanted on one SM. Turing's holds 1,024 threads, and later ones at least 1,536.
 constexpr uint32_t BlocksThatFit(uint32_t wanted, uint32_t threads) {
 #if __CUDA_ARCH__ == 750
   return std::min(wanted, 1024 / threads);
@@ -20,7 +21,7 @@ constexpr uint32_t BlocksThatFit(uint32_t wanted, uint32_t threads) {
 #endif
 }
 
-// A run is up to a warp of consecutive entries: the first one's index, then their number less one.
+// A run is packed into one word: its first entry's index, and in the low bits its length minus one.
 static_assert(kRunTokens == kWarpSize);
 __device__ uint32_t PackRun(uint32_t begin, uint32_t end) {
   return begin * kRunTokens + Min(end - begin, kRunTokens) - 1;
@@ -32,12 +33,13 @@ __device__ void Allow(const BitmaskParams& params, int64_t row, uint32_t token) 
 }
 
 // Each thread tries one bucket, and its warp then lists the runs of those that pass.
-__device__ void ListRuns(const BitmaskParams& params, int64_t row, const RowGuide& guide) {
+__device__ void ListRuns(const BitmaskParams& params, int64_t row, const Matcher& matcher) {
   __shared__ uint32_t listed;
   if (threadIdx.x == 0) listed = 0;
   __syncthreads();
-  const Span own = guide.tokens().Bucket(Min(threadIdx.x, kBuckets - 1));
-  const bool passes = threadIdx.x < kBuckets && guide.MustWalk(threadIdx.x) && own.begin < own.end;
+  const Span own = matcher.tokens().Bucket(Min(threadIdx.x, kBuckets - 1));
+  const bool passes =
+      threadIdx.x < kBuckets && matcher.MustWalk(threadIdx.x) && own.begin < own.end;
   const uint32_t own_runs =
       Min((own.end - own.begin + kRunTokens - 1) / kRunTokens, params.max_runs);
   const uint32_t own_first = passes ? atomicAdd(&listed, own_runs) : 0;
@@ -56,26 +58,26 @@ __device__ void ListRuns(const BitmaskParams& params, int64_t row, const RowGuid
   if (threadIdx.x == 0) params.run_counts[row] = Min(listed, params.max_runs);
 }
 
-// Writes the words from `first` on, with every token that needs no run.
-__device__ void SettleWords(const BitmaskParams& params, int64_t row, const RowGuide& guide,
-                            uint32_t first) {
+// Writes kPlanWords words of the mask from `first` on: the precomputed bits and the special tokens.
+__device__ void WritePrecomputedWords(const BitmaskParams& params, int64_t row,
+                                      const Matcher& matcher, uint32_t first) {
   const uint32_t width = params.in.sizes.mask_words;
   uint32_t words[kPlanWords / kPlanThreads];
 #pragma unroll
   for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
-    words[i] = guide.SettledWord(Min(first + i * kPlanThreads + threadIdx.x, width - 1));
+    words[i] = matcher.PrecomputedWord(Min(first + i * kPlanThreads + threadIdx.x, width - 1));
   }
 #pragma unroll
   for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
     const uint32_t word = first + i * kPlanThreads + threadIdx.x;
     if (word < width) params.bitmask[row * width + word] = words[i];
   }
-  if (guide.SpecialCount() == 0) return;
+  if (matcher.SpecialCount() == 0) return;
   __syncthreads();
-  for (uint32_t index = threadIdx.x; index < guide.SpecialCount(); index += kPlanThreads) {
-    const uint32_t token = guide.Special(index), word = token / kTokensPerWord;
+  for (uint32_t index = threadIdx.x; index < matcher.SpecialCount(); index += kPlanThreads) {
+    const uint32_t token = matcher.Special(index), word = token / kTokensPerWord;
     const bool is_ours = word - first < kPlanWords && token < params.in.sizes.tokens;
-    if (is_ours && guide.AllowsSpecial(index)) Allow(params, row, token);
+    if (is_ours && matcher.AllowsSpecial(index)) Allow(params, row, token);
   }
 }
 
@@ -85,15 +87,16 @@ __global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
   GridDependencyWait();
   LaunchDependents();
   const int64_t row = blockIdx.x;
-  const RowGuide guide(params.in, row, scratch);
+  const Matcher matcher(params.in, row, scratch);
   if (blockIdx.y == 0) {
-    ListRuns(params, row, guide);
+    ListRuns(params, row, matcher);
   } else {
-    SettleWords(params, row, guide, (blockIdx.y - 1) * kPlanWords);
+    WritePrecomputedWords(params, row, matcher, (blockIdx.y - 1) * kPlanWords);
   }
 }
 
-// The blocks of one x share the runs of kWalkThreads rows evenly, a warp taking a run at a time.
+// Blocks with the same blockIdx.x share the runs of kWalkThreads rows. A warp takes a run at a
+// time, and finds its row by binary search in the prefix sums of the rows' run counts.
 __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, kWalkThreads))
     WalkRuns(BitmaskParams params) {
   __shared__ uint32_t runs_before[kWalkThreads];
@@ -107,7 +110,7 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
   runs_before[threadIdx.x] = before;
   __syncthreads();
 
-  // A block's warps take neighbouring runs, which share a row and so the lines of L1.
+  // A block's warps take neighbouring runs, which mostly read the same table from L1.
   constexpr uint32_t kWarps = kWalkThreads / kWarpSize;
   for (uint32_t item = blockIdx.y * kWarps + Warp(); item < total; item += gridDim.y * kWarps) {
     uint32_t local = 0;
@@ -117,10 +120,10 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
     }
     const int64_t row = first_row + local;
     const uint32_t run = params.runs[row * params.max_runs + item - runs_before[local]];
-    const RowGuide guide(params.in, row, scratch);
+    const Matcher matcher(params.in, row, scratch);
     if (Lane() <= run % kRunTokens) {
-      const auto entry = guide.tokens().Entry(run / kRunTokens + Lane());
-      if (guide.Allows(entry)) Allow(params, row, entry.token);
+      const auto entry = matcher.tokens().Entry(run / kRunTokens + Lane());
+      if (matcher.Allows(entry)) Allow(params, row, entry.token);
     }
     __syncwarp();
   }
@@ -132,8 +135,8 @@ __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
   GridDependencyWait();
   const int64_t row = blockIdx.x;
   const uint32_t token = params.tokens[row];
-  const RowGuide guide(params.in, row, scratch);
-  const Token facts = guide.tokens().Describe(token);
+  const Matcher matcher(params.in, row, scratch);
+  const Token info = matcher.tokens().Lookup(token);
   if (params.advanced != params.in.rows) {
     const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
     auto* to = reinterpret_cast<uint4*>(params.advanced + row);
@@ -145,7 +148,7 @@ __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
     to[second] = packs[1];
   }
   __syncwarp();
-  if (threadIdx.x == 0) guide.Advance(facts, params.advanced[row]);
+  if (threadIdx.x == 0) matcher.Advance(info, params.advanced[row]);
 }
 
 unsigned RowBlocks(const Operands& in) {

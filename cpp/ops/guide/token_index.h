@@ -6,18 +6,22 @@
 
 namespace jaxkern::guide {
 
-constexpr uint32_t kStopMask = 0, kRealMask = 1, kPlainMasks = 2;
-constexpr uint32_t kSpaceBuckets = 256;  // and on: a space, then the byte `bucket - kSpaceBuckets`
+// Rows of `masks`: the stop tokens, all but the padding, and then the plain tokens by length.
+constexpr uint32_t kStopMask = 0, kVocabularyMask = 1, kPlainMasks = 2;
+// Bucket b holds the tokens that start with byte b, and kSpaceBuckets + b those that start with a
+// space and then b.
+constexpr uint32_t kSpaceBuckets = 256;
 constexpr uint32_t kByteBuckets = 512;
-// Then the tokens that are not plain: those that might go on in a JSON string, and the rest.
-constexpr uint32_t kQuotableBucket = kByteBuckets, kUnquotableBucket = kByteBuckets + 1;
-constexpr uint32_t kBuckets = kUnquotableBucket + 1;
-constexpr uint32_t kHeadBytes = 8;
+// TokenIndex that are not plain are listed again, by whether they might be valid inside a JSON
+// string.
+constexpr uint32_t kInStringBucket = kByteBuckets, kNotInStringBucket = kByteBuckets + 1;
+constexpr uint32_t kBuckets = kNotInStringBucket + 1;
+constexpr uint32_t kPrefixBytes = 8;
 
 struct alignas(16) TokenEntry {
   uint32_t token;
   uint32_t length;
-  uint64_t head;  // its first bytes, lowest first
+  uint64_t prefix;  // its first bytes, little-endian
 };
 
 struct Span {
@@ -28,19 +32,19 @@ struct Span {
 struct Token {
   uint32_t id;
   bool is_stop;
-  bool is_real;  // neither padding nor out of range
+  bool in_vocabulary;  // neither padding nor out of range
   Span text;
 };
 
 struct TokenSizes {
   uint32_t tokens;
-  uint32_t mask_kinds;
+  uint32_t mask_count;
   uint32_t mask_words;
   uint32_t text_bytes;
   uint32_t entries;
 };
 
-struct Tokens {
+struct TokenIndex {
   const uint32_t* masks;
   const uint32_t* offsets;
   const uint8_t* text;
@@ -49,7 +53,7 @@ struct Tokens {
   TokenSizes sizes;
 
   JAXKERN_HD uint32_t MaskWord(uint32_t kind, uint32_t word) const {
-    return Load<uint32_t>(masks + uint64_t{Min(kind, sizes.mask_kinds - 1)} * sizes.mask_words +
+    return Load<uint32_t>(masks + uint64_t{Min(kind, sizes.mask_count - 1)} * sizes.mask_words +
                           word);
   }
 
@@ -61,10 +65,10 @@ struct Tokens {
     return Clamped(offsets + Min(token, sizes.tokens - 1), sizes.text_bytes);
   }
 
-  JAXKERN_HD Token Describe(uint32_t id) const {
+  JAXKERN_HD Token Lookup(uint32_t id) const {
     const uint32_t known = Min(id, sizes.tokens - 1);
-    const bool is_stop = InMask(kStopMask, known), is_real = InMask(kRealMask, known);
-    return {id, is_stop && id == known, is_real && id == known, TextOf(known)};
+    const bool is_stop = InMask(kStopMask, known), in_vocabulary = InMask(kVocabularyMask, known);
+    return {id, is_stop && id == known, in_vocabulary && id == known, TextOf(known)};
   }
 
   JAXKERN_HD Span Bucket(uint32_t bucket) const { return Clamped(buckets + bucket, sizes.entries); }

@@ -1,0 +1,112 @@
+// The layout that the kernels read, under the names that Python gives it. The CPU module exports
+// this, and tests/guide/test_layout.py holds it equal to the Python constants.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+
+#include "ops/guide/guide.h"
+
+namespace jaxkern::guide {
+
+using Constants = std::map<std::string, int64_t>;
+
+constexpr int64_t kWordBytes = sizeof(uint32_t);
+#define JAXKERN_WORD(Record, field) (offsetof(Record, field) / kWordBytes)
+
+inline Constants TableLayout() {
+  constexpr int64_t kInfo = sizeof(State) / kWordBytes;
+  return {
+      {"START", JAXKERN_WORD(Header, start)},
+      {"GENERATION", JAXKERN_WORD(Header, generation)},
+      {"SPECIAL_COUNT", JAXKERN_WORD(Header, special_count)},
+      {"SPECIALS", JAXKERN_WORD(Header, specials)},
+      {"FINGERPRINT", kFingerprint},
+      {"FINGERPRINT_WORDS", sizeof(Fingerprint) / kWordBytes},
+      {"COLUMNS", kColumns},
+      {"ROW", JAXKERN_WORD(State, row)},
+      {"SYMBOL", JAXKERN_WORD(State, symbol)},
+      {"ENTRY", JAXKERN_WORD(State, entry)},
+      {"NEED", JAXKERN_WORD(State, need)},
+      {"FLAGS", kInfo + JAXKERN_WORD(StateInfo, flags)},
+      {"TEXT_ROOM", kInfo + JAXKERN_WORD(StateInfo, text_room)},
+      {"TEXT_COUNT", kInfo + JAXKERN_WORD(StateInfo, text_count)},
+      {"TEXT_NEED", kInfo + JAXKERN_WORD(StateInfo, text_need)},
+      {"ACCEPTING", kAccepting},
+      {"QUOTED", kQuoted},
+      {"CALLEE", JAXKERN_WORD(Call, callee)},
+      {"NEED_AFTER", JAXKERN_WORD(Call, need_after)},
+      {"RETURN_COUNT", JAXKERN_WORD(Call, return_count)},
+      {"RETURNS", JAXKERN_WORD(Call, returns)},
+      {"MAX_COUNT", JAXKERN_WORD(Guard, max_count)},
+      {"WITHIN", JAXKERN_WORD(Guard, within)},
+      {"BEYOND", JAXKERN_WORD(Guard, beyond)},
+      {"MOVE", kMove},
+      {"PUSH", kPush},
+      {"POP", kPop},
+      {"GUARD", kGuard},
+      {"KIND_MASK", kKindMask},
+      {"COUNTS", kCounts},
+      {"PAYLOAD_SHIFT", kPayloadShift},
+      {"DEAD", kDead},
+  };
+}
+
+inline Constants RowLayout() {
+  return {
+      {"STATUS", JAXKERN_WORD(Row, header.status)},
+      {"SLOT", JAXKERN_WORD(Row, header.slot)},
+      {"GENERATION", JAXKERN_WORD(Row, header.generation)},
+      {"STATE", JAXKERN_WORD(Row, header.state)},
+      {"COUNT", JAXKERN_WORD(Row, header.count)},
+      {"NEED_BELOW", JAXKERN_WORD(Row, header.need_below)},
+      {"DEPTH", JAXKERN_WORD(Row, header.depth)},
+      {"TOKENS_LEFT", JAXKERN_WORD(Row, header.tokens_left)},
+      {"FINGERPRINT", JAXKERN_WORD(Row, fingerprint)},
+      {"FRAMES", JAXKERN_WORD(Row, frames)},
+      {"FRAME_WORDS", sizeof(Frame) / kWordBytes},
+      {"ROW_WORDS", sizeof(Row) / kWordBytes},
+      {"NO_BUDGET", kNoBudget},
+  };
+}
+
+inline Constants TokenIndexLayout() {
+  return {
+      {"STOP_MASK", kStopMask},
+      {"VOCABULARY_MASK", kVocabularyMask},
+      {"PLAIN_MASKS", kPlainMasks},
+      {"SPACE_BUCKETS", kSpaceBuckets},
+      {"IN_STRING_BUCKET", kInStringBucket},
+      {"NOT_IN_STRING_BUCKET", kNotInStringBucket},
+      {"BUCKETS", kBuckets},
+      {"PREFIX_BYTES", kPrefixBytes},
+      {"RUN_TOKENS", kRunTokens},
+      {"ENTRY_TOKEN", JAXKERN_WORD(TokenEntry, token)},
+      {"ENTRY_LENGTH", JAXKERN_WORD(TokenEntry, length)},
+      {"ENTRY_PREFIX", JAXKERN_WORD(TokenEntry, prefix)},
+      {"ENTRY_WORDS", sizeof(TokenEntry) / kWordBytes},
+  };
+}
+
+#undef JAXKERN_WORD
+
+inline std::map<std::string, Constants> Layout() {
+  return {
+      {"table", TableLayout()},
+      {"row", RowLayout()},
+      {"token_index", TokenIndexLayout()},
+      {"status",
+       {{"RUNNING", kRunning},
+        {"FINISHED", kFinished},
+        {"REJECTED", kRejected},
+        {"STUCK", kStuck}}},
+      {"limits",
+       {{"FREE_DEPTH", kFreeDepth},
+        {"MAX_DEPTH", kMaxDepth},
+        {"NEVER", kNever},
+        {"FIRST_SPECIAL_SYMBOL", kFirstSpecialSymbol}}},
+  };
+}
+
+}  // namespace jaxkern::guide
