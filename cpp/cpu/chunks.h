@@ -1,14 +1,15 @@
 // Loops over memory in chunks of a fixed length. The compiler turns a chunk into a few vector
-// instructions with no loop or remainder, and each chunk asks for the memory of a later one.
+// instructions with no loop or remainder, and each chunk prefetches a later one.
 //
-// A widened chunk has its even elements first, then its odd ones. Two 16-bit elements are then one
-// 32-bit lane, which shifts and masks take apart more cheaply than shuffles.
+// A chunk is deinterleaved as it is widened: lanes 0 to 15 hold elements 0, 2, ..., 30, and lanes
+// 16 to 31 hold elements 1, 3, ..., 31. A 32-bit word of two 16-bit elements is then split with a
+// shift and a mask, which is cheaper than the shuffles that would keep their order.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
-#include "ops/add/summands.h"
+#include "ffi/dtype.h"
 
 namespace jaxkern {
 
@@ -16,14 +17,15 @@ constexpr int kChunk = 32;
 constexpr int kPairs = kChunk / 2;
 constexpr int kCacheLine = 64;
 // In elements. The processor's own prefetcher stops at the end of each page.
-constexpr int64_t kStreamAhead = 1024;
+constexpr int64_t kPrefetchDistance = 1024;
 
-// Where an element lies once widened, and the inverse within one chunk.
-inline int64_t PlaceOf(int64_t element) {
+// The index of an element in a widened array.
+inline int64_t DeinterleavedIndex(int64_t element) {
   return element / kChunk * kChunk + element % 2 * kPairs + element % kChunk / 2;
 }
 
-inline int ElementAt(int lane) { return lane % kPairs * 2 + lane / kPairs; }
+// The inverse, within one chunk.
+inline int InterleavedIndex(int lane) { return lane % kPairs * 2 + lane / kPairs; }
 
 // Calls body(at, size) on the chunks of [0, count). Only the last may be short.
 template <typename F>
@@ -41,10 +43,10 @@ void ForEachLane(int64_t at, const F& body) {
   for (int lane = 0; lane < kChunk; ++lane) body(at + lane);
 }
 
-// Asks for the chunk `ahead` elements past this one, which need not exist.
+// Prefetches the chunk `distance` elements past this one, which may lie outside the array.
 template <typename T>
-void Prefetch(const T* chunk, int64_t ahead = kStreamAhead) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(chunk) + ahead * sizeof(T);
+void Prefetch(const T* chunk, int64_t distance = kPrefetchDistance) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(chunk) + distance * sizeof(T);
   for (size_t line = 0; line < kChunk * sizeof(T); line += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line));
   }
@@ -54,8 +56,8 @@ namespace internal {
 
 typedef uint32_t Pair [[gnu::may_alias, gnu::aligned(2)]];
 
-// Conversions of a 16-bit float in the high half of a word. Widening wants the low half zero, and
-// narrowing leaves anything there.
+// Conversions of a 16-bit float in the high half of a word. WidenHigh needs the low half to be
+// zero, and NarrowHigh leaves it unspecified.
 template <typename T>
 float WidenHigh(uint32_t word) {
   if constexpr (std::is_same_v<T, BFloat16>) return BitCast<float>(word);
@@ -68,7 +70,7 @@ uint32_t NarrowHigh(float value) {
   return RoundToHalfBits(value) << 16;
 }
 
-// In this form AVX-512 copies them with one masked move.
+// Copies the first `size` elements of a chunk. In this form it is one masked move on AVX-512.
 template <typename T>
 void CopyFirst(const T* from, int size, T* to) {
 #pragma omp simd
@@ -122,17 +124,6 @@ void StoreChunk(T* to, int size, const F& value) {
     }
   }
   if (size < kChunk) internal::CopyFirst(whole, size, to);
-}
-
-template <typename X, typename S>
-void AddChunks(const X* x, Arithmetic<S> x_scale, const S* residual, Arithmetic<S> residual_scale,
-               int size, S* sum) {
-  Arithmetic<S> xs[kChunk], residuals[kChunk];
-  LoadChunk(x, size, xs);
-  LoadChunk(residual, size, residuals);
-  StoreChunk(sum, size, [&](int64_t lane) {
-    return ScaledSum(xs[lane], x_scale, residuals[lane], residual_scale);
-  });
 }
 
 }  // namespace jaxkern

@@ -9,7 +9,8 @@
 namespace jaxkern {
 namespace {
 
-// It outlives Run, for the threads that start after the last task has been taken.
+// The state that one Run shares with its threads. A thread may start after Run has returned, so
+// each holds a reference count. Such a thread finds no task left, and never calls `task`.
 struct Job {
   Job(int64_t count, const std::function<void(int64_t)>& task) : count(count), task(task) {}
 
@@ -37,7 +38,7 @@ struct Job {
 void Workers::Run(int64_t count, const std::function<void(int64_t)>& task) const {
   if (count == 1) return task(0);
   const auto job = std::make_shared<Job>(count, task);
-  for (int64_t helper = 1; helper < std::min(count, threads_); ++helper) {
+  for (int64_t thread = 1; thread < std::min(count, threads_); ++thread) {
     schedule_([job] { job->TakeTasks(); });
   }
   job->TakeTasks();

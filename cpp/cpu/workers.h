@@ -1,15 +1,16 @@
-// Threads and vector instructions for the CPU kernels.
+// Parallel loops for the CPU kernels.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <functional>
 
+#include "cpu/vectorized.h"
 #include "ffi/dtype.h"
 
 namespace jaxkern {
 
-// A borrowed thread pool.
+// XLA's intra-op thread pool, for the duration of one call.
 class Workers {
  public:
   using Schedule = std::function<void(std::function<void()>)>;
@@ -28,37 +29,7 @@ class Workers {
   Schedule schedule_;
 };
 
-namespace internal {
-
-#ifdef __x86_64__
-template <typename F>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2,popcnt"), gnu::flatten]]
-void WithAvx512(const F& body) {
-  body();
-}
-
-template <typename F>
-[[gnu::target("avx2,fma,bmi,bmi2,popcnt"), gnu::flatten]] void WithAvx2(const F& body) {
-  body();
-}
-#endif
-
-}  // namespace internal
-
-// Runs `body`, with all that it calls, as compiled for this processor's widest vectors.
-template <typename F>
-void Vectorized(const F& body) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    return internal::WithAvx512(body);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return internal::WithAvx2(body);
-  }
-#endif
-  body();
-}
-
+// Less work than this is not worth handing to another thread.
 constexpr int64_t kMinTaskBytes = 256 << 10;
 
 // Calls body(begin, end), vectorised, on ranges that cover [0, count). `item_bytes` is the memory

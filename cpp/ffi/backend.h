@@ -17,6 +17,13 @@ namespace jaxkern {
 using Stream = CUstream_st*;
 class Workers;
 
+// An array seen as [rows, width, inner], for an op that reduces along `width`.
+struct RowShape {
+  int64_t rows;
+  int64_t width;
+  int64_t inner;
+};
+
 // An operand whose batch axes are a prefix of the call's, so that consecutive batch elements
 // share one of its entries. An absent operand has no data.
 template <typename T>

@@ -8,25 +8,7 @@
 
 namespace jaxkern {
 
-struct NormShape {
-  int64_t rows;
-  int64_t width;
-  int64_t inner;
-};
-
-// Calls visit(T{}) for a buffer that goes with arithmetic in A: it is f64 just when A is.
-template <typename A, typename F>
-JAXKERN_HD void VisitBeside([[maybe_unused]] DType dtype, const F& visit) {
-  if constexpr (std::is_same_v<A, double>) {
-    visit(double{});
-  } else if (dtype == DType::kBF16) {
-    visit(BFloat16{});
-  } else if (dtype == DType::kF32) {
-    visit(float{});
-  } else {
-    visit(Half{});
-  }
-}
+using NormShape = RowShape;
 
 template <typename A>
 struct NormOptions {

@@ -1,7 +1,7 @@
 #include "cpu/workers.h"
 
-#include "cpu/chunks.h"
 #include "ops/add/add.h"
+#include "ops/add/cpu/add_chunks.h"
 
 namespace jaxkern {
 

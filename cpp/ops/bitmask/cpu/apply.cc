@@ -28,7 +28,7 @@ void RunOnCpu(const Workers& workers, const ApplyBitmaskParams& params) {
       for (int64_t word = first; word < last; ++word) {
         const int64_t at = word * kTokensPerWord, left = params.vocabulary - at;
         Prefetch(logits + at), Prefetch(masked + at);
-        if (left >= kTokensPerWord) {  // a constant count leaves no loop
+        if (left >= kTokensPerWord) {  // with a constant count, the loop is fully unrolled
           MaskWord(logits + at, mask.Word(word), minus_infinity, kTokensPerWord, masked + at);
         } else {
           MaskWord(logits + at, mask.Word(word), minus_infinity, left, masked + at);

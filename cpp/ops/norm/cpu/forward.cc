@@ -1,12 +1,15 @@
+#include "cpu/reduce.h"
+#include "cpu/tiles.h"
+#include "cpu/transpose.h"
 #include "cpu/workers.h"
-#include "ops/norm/cpu/tiles.h"
-#include "ops/norm/cpu/transpose.h"
+#include "ops/add/cpu/add_chunks.h"
+#include "ops/norm/cpu/affine.h"
 #include "ops/norm/norm.h"
 
 namespace jaxkern {
 namespace {
 
-// Gives the rounded sum of a span's summands, and writes it out if that is wanted.
+// Fills `values` with the sum of a span's summands, rounded to S, and stores it if it is a result.
 template <typename X, typename S>
 void LoadSum(const NormParams& params, const Span& span, Arithmetic<S>* values) {
   const Summands& in = params.summands;
@@ -26,16 +29,18 @@ void LoadSum(const NormParams& params, const Span& span, Arithmetic<S>* values) 
   const S* residual = static_cast<const S*>(in.residual) + span.at;
   S* sum = params.sum ? static_cast<S*>(params.sum) + span.at : nullptr;
   ForEachChunk(span.count, [=](int64_t at, int size) {
-    S unwanted[kChunk];
-    S* rounded = sum ? sum + at : unwanted;
-    Prefetch(x + at, span.ahead), Prefetch(residual + at, span.ahead),
-        Prefetch(rounded, span.ahead);
+    S discarded[kChunk];
+    S* rounded = sum ? sum + at : discarded;
+    Prefetch(x + at, span.prefetch_distance);
+    Prefetch(residual + at, span.prefetch_distance);
+    Prefetch(rounded, span.prefetch_distance);
     AddChunks(x + at, x_scale, residual + at, residual_scale, size, rounded);
     LoadChunk(rounded, size, values + at);
   });
 }
 
-// Widened parameters would push a wide row out of the L1 cache, so there they are read as they are.
+// Widened copies of the weight and bias would push a wide row out of the L1 cache. For such a row
+// they are widened chunk by chunk, as they are used.
 bool ReadsParametersDirectly(const NormParams& params) {
   return params.shape.width > 1024 && params.weight.data &&
          params.parameter_type == params.y_type && params.options.out_scale == 1;
@@ -67,10 +72,10 @@ template <typename A>
 void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begin, int64_t end) {
   const NormOptions<A> options = params.options.As<A>();
   const int64_t width = params.shape.width, batch = RowsPerBatch(width);
-  auto weights = WideParameter<A>::Weight(params.weight, params.parameter_type, width, options);
-  auto biases = WideParameter<A>::Bias(params.bias, params.parameter_type, width, options);
+  auto weights = WidenWeight(params.weight, params.parameter_type, width, options);
+  auto biases = WidenBias(params.bias, params.parameter_type, width, options);
   const Scratch<A> scratch(width, batch);
-  A means[kMaxBatch] = {}, squares[kMaxBatch] = {}, inverses[kMaxBatch];
+  A means[kMaxRowsPerBatch] = {}, squares[kMaxRowsPerBatch] = {}, inverses[kMaxRowsPerBatch];
   auto* saved = static_cast<Statistics<A>*>(params.statistics);
   for (int64_t first = begin; first < end; first += batch) {
     const int64_t rows = std::min(batch, end - first);
@@ -86,7 +91,8 @@ void NormaliseRows(const NormParams& params, SumLoader<A> load_sum, int64_t begi
           SumOf<A>(width, [=](int64_t i) { return (values[i] - mean) * (values[i] - mean); });
     }
 #pragma omp simd
-    for (int64_t k = 0; k < kMaxBatch; ++k) inverses[k] = options.InverseDeviation(squares[k]);
+    for (int64_t k = 0; k < kMaxRowsPerBatch; ++k)
+      inverses[k] = options.InverseDeviation(squares[k]);
     for (int64_t k = 0; saved && k < rows; ++k) saved[first + k] = {means[k], inverses[k]};
 
     for (int64_t k = 0; k < rows; ++k) {
@@ -114,8 +120,8 @@ void NormaliseTiles(const NormParams& params, SumLoader<A> load_sum, int64_t beg
   const NormOptions<A> options = params.options.As<A>();
   const int64_t width = params.shape.width;
   const Tiling tiling(params.shape);
-  auto weights = WideParameter<A>::Weight(params.weight, params.parameter_type, width, options);
-  auto biases = WideParameter<A>::Bias(params.bias, params.parameter_type, width, options);
+  auto weights = WidenWeight(params.weight, params.parameter_type, width, options);
+  auto biases = WidenBias(params.bias, params.parameter_type, width, options);
   const Scratch<A> scratch(tiling.columns(), width), statistics(tiling.columns(), 2);
   A *means = statistics.Line(0), *inverses = statistics.Line(1);
   Fill(means, tiling.columns(), 0);
@@ -138,22 +144,23 @@ void NormaliseTiles(const NormParams& params, SumLoader<A> load_sum, int64_t beg
       }
     }
     if (options.center) {
-      sums.Take(means, [=](A sum) { return options.Mean(sum); });
+      sums.Finish(means, [=](A sum) { return options.Mean(sum); });
       for (int64_t line = 0; line < width; ++line) add_squares(scratch.Line(line));
     }
-    sums.Take(inverses, [=](A sum) { return options.InverseDeviation(sum); });
+    sums.Finish(inverses, [=](A sum) { return options.InverseDeviation(sum); });
     for (int64_t i = 0; saved && i < tile.columns; ++i) {
-      saved[tile.first_statistic + i] = {means[PlaceOf(i)], inverses[PlaceOf(i)]};
+      saved[tile.first_column + i] = {means[DeinterleavedIndex(i)],
+                                      inverses[DeinterleavedIndex(i)]};
     }
 
     const A *weight = weights.For(tile.row), *bias = biases.For(tile.row);
     for (int64_t line = 0; line < width; ++line) {
       A* values = scratch.Line(line);
       const auto store = [&](const auto normalised) {
-        StoreValues<A>(params.y, params.y_type, tile.Line(line),
-                       [=, w = weight[PlaceOf(line)], b = bias[PlaceOf(line)]](int64_t i) {
-                         return normalised(i) * w + b;
-                       });
+        StoreValues<A>(
+            params.y, params.y_type, tile.Line(line),
+            [=, w = weight[DeinterleavedIndex(line)],
+             b = bias[DeinterleavedIndex(line)]](int64_t i) { return normalised(i) * w + b; });
       };
       const auto normalised = [=](int64_t i) { return (values[i] - means[i]) * inverses[i]; };
       if (Rounds<A>(options.round_to)) {
@@ -197,10 +204,11 @@ void RunTransposed(const Workers& workers, NormParams params) {
 }  // namespace
 
 void RunOnCpu(const Workers& workers, const NormParams& params) {
-  if (Transposition::Pays(params.shape)) return RunTransposed(workers, params);
+  if (Transposition::IsWorthwhile(params.shape)) return RunTransposed(workers, params);
   VisitSummands(params.summands, [&]<typename X, typename S>(X, S) {
     using A = Arithmetic<S>;
-    // Behind a pointer, so that the rest is compiled once for each A and not for each pair.
+    // The loader is a function pointer, so that the rest is compiled once for each A and not once
+    // for each pair of dtypes.
     Normalise<A>(workers, params, [](const NormParams& params, const Span& span, A* values) {
       Vectorized([&] { LoadSum<X, S>(params, span, values); });
     });

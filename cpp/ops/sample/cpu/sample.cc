@@ -10,25 +10,25 @@
 namespace jaxkern {
 namespace {
 
-struct Picked {
+struct Quantile {
   int index;
   double fraction;  // how far through that item's weight
 };
 
-// The item that lies `fraction` through the weights. It is never one of no weight.
-Picked Pick(std::span<const float> weights, double fraction) {
+// The item at which the cumulative weight passes `fraction` of the total. Its weight is never zero.
+Quantile InvertCdf(std::span<const float> weights, double fraction) {
   double left = fraction * std::accumulate(weights.begin(), weights.end(), 0.0);
-  Picked picked{0, 0};
+  Quantile quantile{0, 0};
   for (size_t i = 0; i < weights.size() && left >= 0; left -= weights[i++]) {
-    if (weights[i] > 0) picked = {static_cast<int>(i), left / weights[i]};
+    if (weights[i] > 0) quantile = {static_cast<int>(i), left / weights[i]};
   }
-  return picked;
+  return quantile;
 }
 
-// One thread's scratch memory, which holds a row's masked logits padded to whole segments.
-class HostRow {
+// Samples one row at a time, from a copy of its masked logits that is padded to whole segments.
+class RowSampler {
  public:
-  explicit HostRow(const SampleParams& params)
+  explicit RowSampler(const SampleParams& params)
       : params_(params),
         logits_(params.Segments() * kSegmentSize, -INFINITY),
         maxima_(params.Segments()),
@@ -36,9 +36,9 @@ class HostRow {
 
   Outcome Sample(int64_t row) {
     settings_ = params_.SettingsOf(row);
-    weighed_cut_ = NAN;
+    masses_cut_ = NAN;
     VisitUpToF32(params_.dtype, [&]<typename T>(T) { Read<T>(row); });
-    if (!Summarise() || !settings_.IsValid()) return {};
+    if (!FindMaxima() || !settings_.IsValid()) return {};
     if (settings_.IsGreedy()) {
       const float* segment = Segment(std::ranges::find(maxima_, largest_) - maxima_.begin());
       return Outcome::Greedy(std::find(segment, segment + kSegmentSize, largest_) - Segment(0),
@@ -47,13 +47,14 @@ class HostRow {
     const float cut =
         largest_ == INFINITY ? largest_ : FindCut(*this, params_, settings_, largest_, TopKBound());
     const float total = Total(cut);
-    const auto [segment, fraction] = Pick(masses_, (params_.RandomOf(row) + 0.5) * 0x1p-32);
-    const int token = segment * kSegmentSize + Pick(Weights(segment, cut), fraction).index;
+    const auto [segment, fraction] = InvertCdf(masses_, (params_.RandomOf(row) + 0.5) * 0x1p-32);
+    const int token = segment * kSegmentSize + InvertCdf(Weights(segment, cut), fraction).index;
     return Outcome::Drawn(settings_, token, logits_[token], cut, largest_, total);
   }
 
+  // Total and FindBin are what FindCut needs of a row.
   float Total(float cut) {
-    for (size_t segment = 0; cut != weighed_cut_ && segment < masses_.size(); ++segment) {
+    for (size_t segment = 0; cut != masses_cut_ && segment < masses_.size(); ++segment) {
       masses_[segment] = 0;
       if (maxima_[segment] < cut) continue;
       auto weights = Weights(segment, cut);
@@ -63,35 +64,35 @@ class HostRow {
       }
       masses_[segment] = weights[0];
     }
-    weighed_cut_ = cut;
+    masses_cut_ = cut;
     return std::accumulate(masses_.begin(), masses_.end(), 0.0);
   }
 
   template <typename Measure>
   FoundBin FindBin(const KeyRange range, uint32_t target, const Measure measure) const {
-    constexpr int kRun = 64;
+    constexpr int kBlock = 64;
     std::array<uint32_t, kBins> bins{};
-    for (size_t first = 0; first < logits_.size(); first += kRun) {
+    for (size_t first = 0; first < logits_.size(); first += kBlock) {
       if (KeyOf(maxima_[first / kSegmentSize]) < range.low) continue;
-      const float* run = &logits_[first];
+      const float* block = &logits_[first];
       int inside = 0;
-      for (int i = 0; i < kRun; ++i) inside += range.Contains(run[i]);
+      for (int i = 0; i < kBlock; ++i) inside += range.Contains(block[i]);
       if (inside == 0) continue;
-      uint32_t places[kRun], measures[kRun];
+      uint32_t indices[kBlock], measures[kBlock];
 #pragma omp simd
-      for (int i = 0; i < kRun; ++i) {
-        // A choice would become a branch around the measure, which then would not vectorise.
-        const uint32_t if_inside = -uint32_t{range.Contains(run[i])};
-        places[i] = range.Contains(run[i]) ? range.BinOf(run[i]) : i;
-        measures[i] = measure(run[i], first + i) & if_inside;
+      for (int i = 0; i < kBlock; ++i) {
+        // GCC would turn `?:` into a branch around the measure, which would not vectorise.
+        const uint32_t if_inside = -uint32_t{range.Contains(block[i])};
+        indices[i] = range.Contains(block[i]) ? range.BinOf(block[i]) : i;
+        measures[i] = measure(block[i], first + i) & if_inside;
       }
-      // Additions to one bin wait for each other, so a run of ties is summed first.
+      // Additions to one bin wait for each other, so a block of ties is summed first.
       uint32_t differences = 0, sum = 0;
-      for (int i = 0; i < kRun; ++i) differences |= places[i] ^ places[0], sum += measures[i];
+      for (int i = 0; i < kBlock; ++i) differences |= indices[i] ^ indices[0], sum += measures[i];
       if (differences == 0) {
-        bins[places[0]] += sum;
+        bins[indices[0]] += sum;
       } else {
-        for (int i = 0; i < kRun; ++i) bins[places[i]] += measures[i];
+        for (int i = 0; i < kBlock; ++i) bins[indices[i]] += measures[i];
       }
     }
     FoundBin found{kBins - 1, 0};
@@ -121,8 +122,8 @@ class HostRow {
     if (whole < params_.vocabulary) read_word(whole, params_.vocabulary - whole);
   }
 
-  // Finds the maxima. False if there is a NaN, or nothing above -inf.
-  bool Summarise() {
+  // Finds the segments' maxima and the row's. False if there is a NaN, or nothing above -inf.
+  bool FindMaxima() {
     for (size_t segment = 0; segment < maxima_.size(); ++segment) {
       const float* logits = Segment(segment);
       uint32_t key = 0;
@@ -151,7 +152,7 @@ class HostRow {
     const float* logits = Segment(segment);
     const Settings settings = settings_;  // copies, which the stores cannot alias
     const float largest = largest_;
-    // In one loop, the choice would become a branch around the exponential.
+    // If these were one loop, GCC would turn `?:` into a branch around the exponential.
     for (int i = 0; i < kSegmentSize; ++i) weights[i] = settings.Weight(logits[i], largest);
     for (int i = 0; i < kSegmentSize; ++i) weights[i] = logits[i] >= cut ? weights[i] : 0;
     return weights;
@@ -163,15 +164,15 @@ class HostRow {
   std::vector<float> masses_;
   Settings settings_{};
   float largest_ = 0;
-  float weighed_cut_ = NAN;
+  float masses_cut_ = NAN;  // the cut for which `masses_` holds
 };
 
 }  // namespace
 
 void RunOnCpu(const Workers& workers, const SampleParams& params) {
   ParallelFor(workers, params.rows, 16 * params.vocabulary, [&](int64_t begin, int64_t end) {
-    HostRow scratch(params);
-    for (int64_t row = begin; row < end; ++row) params.Write(row, scratch.Sample(row));
+    RowSampler sampler(params);
+    for (int64_t row = begin; row < end; ++row) params.Write(row, sampler.Sample(row));
   });
 }
 

@@ -1,52 +1,53 @@
-// An inner axis too short to fill a vector is transposed away, and the norm then runs on rows.
+// An inner axis that is too short to fill a vector would waste most lanes. Such a call runs on
+// transposed copies of its arrays, where the reduced axis is the last.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "cpu/workers.h"
-#include "ops/norm/norm.h"
+#include "ffi/backend.h"
 
 namespace jaxkern {
 
-// Holds [rows, inner, width] stand-ins for a call's [rows, width, inner] arrays.
+// Holds [rows, inner, width] copies of a call's [rows, width, inner] arrays.
 class Transposition {
  public:
-  static bool Pays(const NormShape& shape) {
+  static bool IsWorthwhile(const RowShape& shape) {
     return shape.inner > 1 && shape.inner < std::min<int64_t>(shape.width, 16);
   }
 
-  Transposition(const Workers& workers, const NormShape& shape)
-      : workers_(workers), shape_(shape) {}
+  Transposition(const Workers& workers, const RowShape& shape) : workers_(workers), shape_(shape) {}
 
-  NormShape shape() const { return {shape_.rows * shape_.inner, shape_.width, 1}; }
+  RowShape shape() const { return {shape_.rows * shape_.inner, shape_.width, 1}; }
 
   Shared<char> Parameter(Shared<char> parameter) const {
     parameter.elements_per_entry *= shape_.inner;
     return parameter;
   }
 
-  // Both give null for null.
+  // Input and Output return the copy for the kernel to use, or null for a null array.
   const void* Input(const void* array, DType dtype) {
     if (!array) return nullptr;
-    void* stand_in = Allocate(dtype);
-    Transpose(array, dtype, shape_.width, shape_.inner, stand_in);
-    return stand_in;
+    void* copy = Allocate(dtype);
+    Transpose(array, dtype, shape_.width, shape_.inner, copy);
+    return copy;
   }
 
   void* Output(void* array, DType dtype) {
-    return array ? outputs_.emplace_back(Pending{Allocate(dtype), dtype, array}).stand_in : nullptr;
+    return array ? outputs_.emplace_back(Pending{Allocate(dtype), dtype, array}).copy : nullptr;
   }
 
+  // Transposes the outputs back, once the kernel has run.
   void WriteOutputs() const {
     for (const Pending& output : outputs_) {
-      Transpose(output.stand_in, output.dtype, shape_.inner, shape_.width, output.array);
+      Transpose(output.copy, output.dtype, shape_.inner, shape_.width, output.array);
     }
   }
 
  private:
   struct Pending {
-    void* stand_in;
+    void* copy;
     DType dtype;
     void* array;
   };
@@ -56,7 +57,7 @@ class Transposition {
     return memory_.emplace_back(new char[bytes]).get();
   }
 
-  // Makes each row's [lines, columns] a [columns, lines].
+  // From [rows, lines, columns] to [rows, columns, lines].
   void Transpose(const void* from, DType dtype, int64_t lines, int64_t columns, void* to) const {
     const int64_t tasks = std::min(
         workers_.threads(), CeilDiv(shape_.rows * lines * columns * SizeOf(dtype), kMinTaskBytes));
@@ -75,7 +76,7 @@ class Transposition {
   }
 
   const Workers& workers_;
-  const NormShape shape_;
+  const RowShape shape_;
   std::vector<std::unique_ptr<char[]>> memory_;
   std::vector<Pending> outputs_;
 };
