@@ -1,14 +1,17 @@
-"""`python -m jaxkern`: runs each op under jit on the present device, beside its reference.
+"""Checks an installation: runs each op under jit on the present device, beside its reference in
+plain JAX, and then generates JSON of a schema in one compiled loop.
 
-It ends by generating JSON of a schema in one compiled loop.
+The exit status is 1 if an op differs from its reference. The speed-ups are over the references,
+which are not the fastest plain JAX: `python -m benchmarks` in a clone times that.
 """
 
+import argparse
 import functools
 import json
 import re
 import sys
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -94,13 +97,15 @@ def _microseconds(compiled: jax.stages.Compiled, args: tuple[Any, ...], calls: i
     return min(timeit.repeat(queue_and_wait, number=1, repeat=7)) / calls * 1e6
 
 
-def main() -> int:
+def main(arguments: Sequence[str] = ()) -> int:
+    argparse.ArgumentParser(prog="python -m jaxkern", description=__doc__).parse_args(arguments)
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
     rows, calls = (1024, 1) if on_cpu else (16384, 8)
     versions = f"jaxkern {jk.__version__}, JAX {jax.__version__}"
     print(f"{versions}, on {device.device_kind}; bf16[{rows}, 4096]\n")
-    print(f"{'op':<22}{'back end':<12}{'error':>8}{'time, us':>11}{'JAX, us':>11}{'speed-up':>10}")
+    times = f"{'time, us':>11}{'reference, us':>15}"
+    print(f"{'op':<22}{'back end':<12}{'error':>8}{times}{'speed-up':>10}")
     wrong = []
     for name, op, args in _cases(rows):
         ours, reference = (jax.jit(f).lower(*args).compile() for f in (op, reference_of(op)))
@@ -109,7 +114,7 @@ def main() -> int:
         error = _error(ours(*args), reference(*args))
         our_time, reference_time = (_microseconds(f, args, calls) for f in (ours, reference))
         print(
-            f"{name:<22}{backend:<12}{error:>8.1e}{our_time:>11.0f}{reference_time:>11.0f}"
+            f"{name:<22}{backend:<12}{error:>8.1e}{our_time:>11.0f}{reference_time:>15.0f}"
             f"{reference_time / our_time:>9.2f}x",
             flush=True,
         )
@@ -125,4 +130,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

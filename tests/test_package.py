@@ -15,6 +15,14 @@ def test_the_version_is_the_projects():
     assert jk.__version__ == project["project"]["version"]
 
 
+def test_the_self_check_prints_help_and_refuses_other_arguments(capsys):
+    for argument, status in [("--help", 0), ("--fast", 2)]:
+        with pytest.raises(SystemExit, match=str(status)):
+            self_check.main([argument])
+        printed = "".join(capsys.readouterr())
+        assert printed.startswith("usage: python -m jaxkern") and "speed-up\n" not in printed
+
+
 def test_the_self_check_runs_every_op_on_a_kernel(capsys):
     assert self_check.main() == 0
     output = capsys.readouterr().out

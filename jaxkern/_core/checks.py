@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ def array(op: str, name: str, value: Any, dtypes: Sequence[DTypeLike] = ()) -> j
     """`value` as an array, of one of `dtypes` if any are given."""
     try:
         result = jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{op}: {name} holds a number too large for its dtype") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}") from error
     if dtypes and result.dtype not in dtypes:
@@ -40,7 +43,15 @@ def array_of_kind(op: str, name: str, value: Any, kind: type) -> jax.Array:
 
 
 def real_array(op: str, name: str, value: Any) -> jax.Array:
-    result = array(op, name, value)
+    """Integers from the host become floats, since JAX would wrap them round or refuse them."""
+
+    def as_float(leaf: Any) -> Any:
+        if type(leaf) is int and abs(leaf) <= sys.float_info.max:
+            return float(leaf)
+        is_integer = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu"
+        return leaf.astype(np.float64) if is_integer else leaf
+
+    result = array(op, name, jax.tree.map(as_float, value))
     if not jnp.isdtype(result.dtype, ("integral", "real floating")):
         raise TypeError(f"{op}: {name} must be a real number, got {result.dtype}")
     return result
@@ -77,7 +88,8 @@ def static_float(op: str, name: str, value: Any, minimum: float = -math.inf) -> 
     )
     if not (isinstance(value, numbers.Real) or is_concrete_scalar):
         raise TypeError(f"{op}: {name} must be a static number, got {value!r}")
-    if not (math.isfinite(value) and value >= minimum):
+    too_large = isinstance(value, int) and abs(value) > sys.float_info.max
+    if too_large or not (math.isfinite(value) and value >= minimum):
         bound = f" and at least {minimum}" if minimum > -math.inf else ""
         raise ValueError(f"{op}: {name} must be finite{bound}, got {value}")
     return float(value)
@@ -89,15 +101,34 @@ def static_bool(op: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def holds(op: str, name: str, wanted: str, got: Any, condition: Callable[[], bool]) -> None:
+    """Checks a condition on sizes. For symbolic ones it must follow from their constraints."""
+    try:
+        if condition():
+            return
+        advice = ""
+    except jax.errors.InconclusiveDimensionOperation:
+        advice = ". Make the size static, or give jax.export.symbolic_shape constraints that say so"
+    raise ValueError(f"{op}: {name} must {wanted}, got {got}{advice}")
+
+
 def indices(op: str, name: str, value: Any) -> jax.Array:
     """Integers as int32. Values that do not fit saturate, where a cast would wrap them round."""
     low, high = jnp.iinfo(jnp.int32).min, jnp.iinfo(jnp.int32).max
-    if isinstance(value, int) and not isinstance(value, bool):
-        value = min(max(value, low), high)
-    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
-        value = np.clip(value, low, high)
-    result = array_of_kind(op, name, value, jnp.integer)
-    limits = jnp.iinfo(result.dtype)
-    if limits.max > high:
-        result = jnp.clip(result, max(low, limits.min), high)
-    return result.astype(jnp.int32)
+
+    def saturate(leaf: Any) -> Any:
+        if isinstance(leaf, int) and not isinstance(leaf, bool):
+            return min(max(leaf, low), high)
+        dtype = getattr(leaf, "dtype", None)
+        if (
+            not jnp.issubdtype(dtype or bool, jnp.integer)
+            or (limits := jnp.iinfo(dtype)).max <= high
+        ):
+            return leaf
+        clip = jnp.clip if isinstance(leaf, jax.Array) else np.clip
+        return clip(leaf, max(low, limits.min), high).astype(jnp.int32)
+
+    value = jax.tree.map(saturate, list(value) if isinstance(value, range) else value)
+    if isinstance(value, list | tuple) and not jax.tree.leaves(value):
+        return jnp.zeros(np.shape(value), jnp.int32)  # NumPy would make floats of an empty list
+    return array_of_kind(op, name, value, jnp.integer).astype(jnp.int32)

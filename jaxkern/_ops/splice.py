@@ -117,11 +117,9 @@ def splice(hidden: ArrayLike, embeddings: ArrayLike, start: ArrayLike) -> jax.Ar
     embeddings = _check_embeddings("splice", hidden, embeddings)
     starts = _check_per_sequence("splice", "start", start, hidden)
     tokens, rows = hidden.shape[-2], embeddings.shape[-2]
-    if isinstance(start, numbers.Integral) and not 0 <= int(start) <= tokens - rows:
-        raise ValueError(
-            f"splice: start must be at least 0 and leave room for {rows} rows in {tokens}, "
-            f"got {start}"
-        )
+    if isinstance(start, numbers.Integral):
+        wanted = f"be at least 0 and leave room for {rows} rows in {tokens}"
+        checks.holds("splice", "start", wanted, start, lambda: 0 <= int(start) <= tokens - rows)
     (result,) = _splice(hidden=hidden, embeddings=embeddings, start=starts)
     return result
 

@@ -58,3 +58,20 @@ def test_an_export_for_tpu_has_no_kernel(case):
 
 def test_an_export_of_a_gradient_for_tpu_has_no_kernel():
     assert "@jaxkern_" not in text_for_tpu(norm_gradient, X, WEIGHT)
+
+
+@every_op
+def test_an_export_from_another_version_is_refused(case, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxkern._core.custom_call.__version__", "9.9.9")
+        loaded = round_trip(case.kernel, lambda *a: jax.tree.leaves(case.op(*a)), *case.args)
+    jax.clear_caches()  # so that no later test gets what was lowered under that version
+    with pytest.raises(Exception, match=rf"exported with jaxkern 9\.9\.9.* on {jk.__version__}"):
+        jax.block_until_ready(loaded(*case.args))
+
+
+def test_a_custom_call_with_no_version_is_refused():
+    """As 0.2.0 wrote it."""
+    add = jax.ffi.ffi_call("jaxkern_residual_add", jax.ShapeDtypeStruct(X.shape, X.dtype))
+    with pytest.raises(Exception, match=r"exported with jaxkern 0\.2\.0 or earlier"):
+        jax.block_until_ready(add(X, X, x_scale=1.0, residual_scale=1.0))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from support.cases import CASES, every_op, loss_of
-from support.helpers import assert_agree, jit_calling, kernels_in, needs_gpu, run
+from support.cases import CASES, MASK, X, Y, every_op, loss_of
+from support.helpers import assert_agree, f64, jit_calling, kernels_in, needs_gpu, run
 
 differentiable_ops = pytest.mark.parametrize(
     "name", [name for name in CASES if name not in ("allclose", "compare")]
@@ -32,9 +32,9 @@ def test_the_reference_calls_no_kernel(case):
     assert not kernels_in(jax.jit(case.reference).lower(*case.args).compile())
 
 
-@pytest.mark.parametrize("name", jk.reference.__all__)
-def test_the_reference_has_the_same_signature(name):
-    assert inspect.signature(getattr(jk.reference, name)) == inspect.signature(getattr(jk, name))
+def test_every_op_has_a_reference():
+    functions = {name for name in jk.__all__ if inspect.isfunction(getattr(jk, name))}
+    assert set(jk.reference.__all__) == functions - {"disable_kernels"}
 
 
 def stacked(array):
@@ -87,6 +87,60 @@ def test_derivatives(name, derivative):
     loss, at = loss_of(case.op, case.args)
     expected = jax.jit(derivative(loss_of(case.reference, case.args)[0]))(at)
     assert_agree(run(case.kernel, derivative(loss), at), expected)
+
+
+def linear_map(module, name):
+    """An op as a function of the two arrays in which it is linear."""
+    return {
+        "residual_add": lambda x, y: module.residual_add(x, y, x_scale=2, residual_scale=-0.5),
+        "splice": lambda x, y: module.splice(x, y[0, :3], np.array([0, 4, -1, 2])),
+        "merge_embeddings": lambda x, y: module.merge_embeddings(x, y, MASK[..., 0]),
+        "norm": lambda x, y: module.layer_norm(X, x[0, 0], y[0, 0]),
+    }[name]
+
+
+linear_maps = pytest.mark.parametrize(
+    "name", ["residual_add", "splice", "merge_embeddings", "norm"]
+)
+
+
+@linear_maps
+@pytest.mark.parametrize("module", [jk, jk.reference], ids=["kernel", "reference"])
+def test_linear_transpose(name, module):
+    """By definition, `<f(v), w>` is `<v, transpose(w)>`."""
+    function, cotangent = linear_map(module, name), np.flip(X)
+    transposed = jax.jit(jax.linear_transpose(function, X, Y))(cotangent)
+    for vector in [(X, Y), (Y, 0 * Y), (0 * X, X)]:
+        expected = np.vdot(f64(function(*vector)), cotangent)
+        assert np.vdot(f64(vector), f64(transposed)) == pytest.approx(expected, abs=1e-3)
+
+
+@linear_maps
+def test_a_custom_jvp_may_apply_an_op_to_tangents(name):
+    function = linear_map(jk, name)
+    custom = jax.custom_jvp(function)
+    custom.defjvp(lambda primals, tangents: (function(*primals), function(*tangents)))
+
+    def gradient(function):
+        loss = jax.grad(lambda x, y: jax.numpy.sin(function(x, y)).sum(), (0, 1))
+        return jax.vmap(loss, -1)
+
+    args = stacked(X), stacked(Y)
+    expected = jax.jit(gradient(linear_map(jk.reference, name)))(*args)
+    assert_agree(run(name, gradient(custom), *args), expected)
+
+
+def test_a_transpose_in_one_operand_beside_zeros():
+    zeros = np.zeros_like(X)
+    assert_agree(
+        jax.linear_transpose(lambda x: jk.residual_add(x, zeros, x_scale=3), X)(Y), (3 * Y,)
+    )
+    assert_agree(jax.linear_transpose(lambda e: jk.splice(zeros, e, 2), X[:, :3])(Y), (Y[:, 2:5],))
+
+
+def test_an_op_that_is_not_linear_has_no_transpose():
+    with pytest.raises((NotImplementedError, AssertionError)):
+        jax.linear_transpose(jk.rms_norm, X)(Y)
 
 
 @needs_gpu

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks, precision
+from jaxkern._core import checks
 from jaxkern._core.sharding import explicit
 from jaxkern._ops.sample.arguments import Settings, check_arguments, check_key, static_values
-from jaxkern._ops.sample.distribution import Distribution, row_log_probs
-from jaxkern._ops.sample.kernel import THREEFRY, kernel, masked_f32
+from jaxkern._ops.sample.distribution import apply_distributions
+from jaxkern._ops.sample.kernel import THREEFRY, kernel
 
 
 def _as_threefry(key: jax.Array) -> jax.Array:
@@ -69,14 +69,7 @@ def _log_probs(logits: jax.Array, bitmask: jax.Array | None, settings: Settings)
         with_logprob=False,
         with_distribution=True,
     )
-    temperature = jnp.float32(1) if settings.temperature is None else settings.temperature
-
-    def of_row(logits: Any, bitmask: Any, temperature: Any, token: Any, found: Any) -> jax.Array:
-        return row_log_probs(masked_f32(logits, bitmask), temperature, token, Distribution(*found))
-
-    axes = (0, 0, 0 if temperature.ndim else None, 0, 0)
-    of_rows = functools.reduce(lambda f, _: jax.vmap(f, axes), tokens.shape, of_row)
-    return of_rows(precision.as_stored(logits), bitmask, temperature, tokens, distributions)
+    return apply_distributions(logits, bitmask, settings.temperature, tokens, distributions)
 
 
 def sample(

@@ -23,10 +23,16 @@ class Settings(NamedTuple):
     min_p: jax.Array | None
 
 
+def _is_static(value: Any) -> bool:
+    """A JAX array is not, so that it is treated alike inside and outside jit. Nor is a symbolic
+    size.
+    """
+    leaves = jax.tree.leaves(value)
+    return not any(isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in leaves)
+
+
 def static_values(value: Any) -> np.ndarray[Any, Any] | None:
-    """None for a JAX array, which is treated alike inside and outside jit."""
-    is_static = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    return np.asarray(value, np.float64) if is_static else None
+    return np.asarray(value, np.float64) if _is_static(value) else None
 
 
 def _check_float(
@@ -46,8 +52,7 @@ def _check_float(
 def _check_top_k(op: str, value: ArrayLike, batch: tuple[int, ...]) -> jax.Array | None:
     top_k = checks.indices(op, "top_k", value)
     checks.shape(op, "top_k", top_k, (), batch)
-    known = static_values(value)
-    return None if known is not None and (known <= 0).all() else top_k
+    return None if _is_static(value) and (np.asarray(value) <= 0).all() else top_k
 
 
 def check_arguments(
@@ -61,8 +66,8 @@ def check_arguments(
 ) -> tuple[jax.Array, jax.Array | None, Settings]:
     logits = check_logits(op, logits)
     batch, size = logits.shape[:-1], logits.shape[-1]
-    if not 1 <= size <= MAX_VOCABULARY:
-        raise ValueError(f"{op}: logits must have 1 to {MAX_VOCABULARY} tokens, got {size}")
+    wanted = f"have 1 to {MAX_VOCABULARY} tokens"
+    checks.holds(op, "logits", wanted, size, lambda: 1 <= size <= MAX_VOCABULARY)
     settings = Settings(
         _check_float(op, "temperature", temperature, batch, off=1, most=_LARGEST_TEMPERATURE),
         None if top_k is None else _check_top_k(op, top_k, batch),

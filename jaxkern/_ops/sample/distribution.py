@@ -1,9 +1,13 @@
-"""One row's log-probabilities, once its cut is known."""
+"""A row's log-probabilities, once its cut is known."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jaxkern._core import precision
+from jaxkern._ops.bitmask import mask_row
 
 _SMALLEST_TEMPERATURE = jnp.finfo(jnp.float32).smallest_normal
 
@@ -14,6 +18,10 @@ class Distribution(NamedTuple):
     cut: jax.Array  # the logits from here up are kept
     largest: jax.Array
     log_total: jax.Array  # of the kept weights, where the largest logit weighs 1
+
+
+def masked_f32(logits: jax.Array, bitmask: jax.Array | None) -> jax.Array:
+    return precision.cast(logits if bitmask is None else mask_row(logits, bitmask), jnp.float32)
 
 
 def is_greedy(temperature: jax.Array) -> jax.Array:
@@ -43,12 +51,35 @@ def _known_logsumexp_jvp(
     return value, jnp.sum(jnp.exp(primals[0] - value) * tangents[0])
 
 
-def row_log_probs(
-    logits: jax.Array, temperature: jax.Array, token: jax.Array, distribution: Distribution
+def _row_log_probs(
+    logits: jax.Array,
+    bitmask: jax.Array | None,
+    temperature: jax.Array,
+    token: jax.Array,
+    found: jax.Array,
 ) -> jax.Array:
-    """From masked f32 logits. `token` matters only if it is -1 or the row is greedy."""
+    logits, distribution = masked_f32(logits, bitmask), Distribution(*found)
     terms = log_weights(logits, temperature, distribution.cut, distribution.largest)
     log_total = jnp.where(token < 0, 0, distribution.log_total)
     spread = jnp.where(terms > -jnp.inf, terms - _known_logsumexp(terms, log_total), -jnp.inf)
     single = jnp.where(jnp.arange(logits.shape[0]) == token, jnp.float32(0), -jnp.inf)
     return jnp.where(token < 0, jnp.nan, jnp.where(is_greedy(temperature), single, spread))
+
+
+def apply_distributions(
+    logits: jax.Array,
+    bitmask: jax.Array | None,
+    temperature: jax.Array | None,
+    tokens: jax.Array,
+    distributions: jax.Array,
+) -> jax.Array:
+    """Each row's log-probabilities, from the `Distribution` that the kernel found for it.
+
+    A row's token matters only if it is -1 or the row is greedy. `temperature` may have only the
+    first few batch axes.
+    """
+    temperature = jnp.float32(1) if temperature is None else temperature
+    of_rows: Callable[..., jax.Array] = _row_log_probs
+    for axis in reversed(range(tokens.ndim)):
+        of_rows = jax.vmap(of_rows, (0, 0, 0 if axis < temperature.ndim else None, 0, 0))
+    return of_rows(logits, bitmask, temperature, tokens, distributions)

@@ -1,20 +1,16 @@
 """The sampler's kernel, and its reference, which sorts. An absent setting is off."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._core import Core, Kernel, Operand, Result, register
-from jaxkern._ops.bitmask import mask_row
-from jaxkern._ops.sample.distribution import is_greedy, log_weights
+from jaxkern._ops.sample.distribution import apply_distributions, is_greedy, log_weights, masked_f32
 
 THREEFRY = "threefry2x32"
 _SEGMENT_SIZE = 512
-
-
-def masked_f32(logits: jax.Array, bitmask: jax.Array | None) -> jax.Array:
-    return (logits if bitmask is None else mask_row(logits, bitmask)).astype(jnp.float32)
 
 
 def _find_cut(
@@ -28,7 +24,7 @@ def _find_cut(
     cut = jnp.where(largest == jnp.inf, largest, jnp.finfo(jnp.float32).min)
     descending = -jnp.sort(-logits, stable=False)
     if top_k is not None:
-        kth = descending[jnp.clip(top_k, 1, len(logits)) - 1]
+        kth = descending[jnp.clip(top_k, 1, logits.shape[0]) - 1]
         cut = jnp.where(top_k > 0, jnp.maximum(cut, kth), cut)
     if top_p is not None:
         # From the lightest up, so that a long tail is not lost to rounding.
@@ -56,7 +52,7 @@ def _draw(weights: jax.Array, fraction: jax.Array) -> jax.Array:
     through = jnp.cumsum(weights)
     before = jnp.concatenate([jnp.zeros(1, jnp.float32), through[:-1]])
     reached = (weights > 0) & (before <= fraction * through[-1])
-    return jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0).max()
+    return jnp.where(reached, jnp.arange(weights.shape[0], dtype=jnp.int32), 0).max()
 
 
 def _reference(
@@ -100,6 +96,40 @@ def _reference(
     ]
 
 
+def _jvp(
+    operands: Mapping[str, Any],
+    tangents: Mapping[str, jax.Array | None],
+    *,
+    with_logprob: bool,
+    with_distribution: bool,
+) -> tuple[list[jax.Array | None], list[jax.Array | None]]:
+    """The derivative is that of the kernel's own token and cut. The reference would draw again,
+    and within rounding of a boundary it draws another token.
+    """
+    logits = jax.lax.optimization_barrier(operands["logits"])  # as in `log_probs`
+    operands = {**operands, "logits": logits}
+    tokens, logprobs, distributions = kernel(
+        **operands, with_logprob=with_logprob, with_distribution=with_logprob or with_distribution
+    )
+    results = [tokens, logprobs, distributions if with_distribution else None]
+    nonzero = {
+        name: tangents[name] for name in ("logits", "temperature") if tangents[name] is not None
+    }
+    if not (with_logprob and nonzero):
+        return results, [None, None, None]
+
+    def of_tokens(changed: dict[str, jax.Array]) -> jax.Array:
+        arguments = {
+            name: operands[name] for name in ("logits", "bitmask", "temperature")
+        } | changed
+        rows = apply_distributions(**arguments, tokens=tokens, distributions=distributions)
+        ids = jax.lax.broadcasted_iota(jnp.int32, rows.shape, tokens.ndim)
+        return jnp.where(ids == tokens[..., None], rows, 0).sum(-1)
+
+    _, tangent = jax.jvp(of_tokens, ({name: operands[name] for name in nonzero},), (nonzero,))
+    return results, [None, tangent, None]
+
+
 def _is_filtered(top_k: Core | None, top_p: Core | None, min_p: Core | None, **_: Any) -> bool:
     return any(setting is not None for setting in (top_k, top_p, min_p))
 
@@ -138,5 +168,6 @@ kernel = register(
         reference=_reference,
         workspace=[Result("summaries", _summaries)],
         attributes=lambda **operands: {"filtered": _is_filtered(**operands)},
+        jvp=_jvp,
     )
 )

@@ -198,6 +198,32 @@ def test_replicated_operands_get_the_kernel(kind, name):
     assert_agree(results, function(X))
 
 
+@auto_and_explicit
+@pytest.mark.parametrize("name", [name for name in SPLIT_CORES if name != "flat merge"])
+def test_a_mesh_axis_of_size_one_splits_nothing(kind, name):
+    function, spec = SPLIT_CORES[name]
+    mesh = make_mesh(kind, (2, 1))
+    spec = P(None, None, "y") if name == "norm of the first axis" else spec
+    compiled, results = compile_on(mesh, partial(function, jk), [X], [spec])
+    assert kernels_in(compiled)
+    assert " sort(" not in compiled.as_text()
+    assert_agree(results, function(jk, X))
+    if kind == "Explicit":
+        like_x = [r for r in jax.tree.leaves(results) if r.shape == X.shape]
+        assert [tuple(jax.typeof(r).sharding.spec) for r in like_x] == [(*spec, None)[:3]] * len(
+            like_x
+        )
+
+
+def test_the_gradient_of_a_drawn_token_under_a_split_vocabulary():
+    def gradient(x):
+        return jax.grad(lambda x: jk.sample(KEY, x, top_k=5, return_logprob=True)[1].sum())(x)
+
+    for kind, shape in [("Auto", (4, 2)), ("Explicit", (4, 2)), ("Explicit", (4, 1))]:
+        _, result = compile_on(make_mesh(kind, shape), gradient, [X], [FEATURES])
+        assert_agree(result, gradient(X))
+
+
 def test_the_choice_of_kernel_or_reference_leaves_no_trace():
     """Each of these needs a reduction, a sort or a select in its reference."""
     for name in ("norm", "top_k"):

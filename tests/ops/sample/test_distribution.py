@@ -133,6 +133,26 @@ def test_derivatives_hold_the_kept_set_fixed(rng, module):
     np.testing.assert_allclose(gradient, 2 * ((np.arange(100) == token) - p), atol=1e-5)
 
 
-def test_log_probs_does_not_sort_even_for_a_gradient(rng):
-    loss = jax.value_and_grad(lambda x: jk.log_probs(x, top_k=5, top_p=0.9).max())
+def test_the_gradient_is_that_of_the_token_that_was_drawn(rng):
+    """With so many boundaries, the kernel and the reference draw apart in some of these rows."""
+    logits = normal(rng, (64, 100_000), scale=0.1)
+
+    def drawn(logits):
+        tokens, logprobs = jk.sample(jax.random.key(0), logits, top_p=0.99, return_logprob=True)
+        return logprobs.sum(), tokens
+
+    gradient, tokens = run("sample", jax.grad(drawn, has_aux=True), logits)
+    np.testing.assert_array_equal(gradient.argmax(-1), tokens)
+
+
+@pytest.mark.parametrize(
+    "log_probability",
+    [
+        lambda x: jk.log_probs(x, top_k=5, top_p=0.9),
+        lambda x: jk.sample(jax.random.key(0), x, top_p=0.9, return_logprob=True)[1],
+    ],
+    ids=["log_probs", "sample"],
+)
+def test_a_gradient_does_not_sort(rng, log_probability):
+    loss = jax.value_and_grad(lambda x: log_probability(x).max())
     assert " sort(" not in jit_calling("sample", loss, normal(rng, (2, 100))).as_text()
