@@ -93,6 +93,8 @@ class Kernel:
             takes the results' cotangents first, and returns a dict of the operands' cotangents.
         on_mesh: The lowering on several devices, for a kernel that can split its cores. It takes
             the device count and the batch shape first, and returns the whole batch's results.
+        exported_as: Replaces `name` under `jax.export`. Users allow each custom call of an export
+            by name, so a kernel that is split off a released one must keep that one's name there.
     """
 
     name: str
@@ -104,6 +106,7 @@ class Kernel:
     jvp: Callable[..., tuple[Sequence[Any], Sequence[Any]]] | None = None
     transpose: Callable[..., Mapping[str, Any]] | None = None
     on_mesh: Callable[..., Sequence[Any]] | None = None
+    exported_as: str | None = None
 
     @property
     def target(self) -> str:

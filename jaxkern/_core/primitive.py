@@ -1,5 +1,6 @@
 """Makes a JAX primitive of a kernel: its abstract evaluation, its lowering and its `vmap` rule."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -78,6 +79,8 @@ def _abstract_eval(*avals: jax.core.ShapedArray, call: Call) -> list[jax.core.Sh
 
 
 def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+    if (name := call.kernel.exported_as) and ctx.module_context.lowering_parameters.for_export:
+        call = dataclasses.replace(call, kernel=dataclasses.replace(call.kernel, name=name))
     avals: Sequence[Any] = ctx.avals_in
     lengths = [length for aval in avals for length in aval.shape]
     devices = lowering.device_count(ctx)

@@ -49,7 +49,7 @@ JAXKERN_HD auto VisitElement(Element type, const F& visit) {
   // clang-format on
 }
 
-// Reads an element as the type it is compared in: A, or Whole<A> when both sides are integers.
+// Reads an element as the type it is compared in: A, or WideInt<A> when both sides are integers.
 template <typename Value, typename T>
 JAXKERN_HD Value LoadAs(const T* from) {
   if constexpr (std::is_integral_v<T>) {
@@ -77,15 +77,15 @@ struct BroadcastAxes {
 
   bool operator==(const BroadcastAxes&) const = default;
 
-  // Where a line of the innermost axis starts.
-  JAXKERN_HD Offsets LineStart(int64_t line) const {
+  // Where a row of the innermost axis starts.
+  JAXKERN_HD Offsets RowStart(int64_t row) const {
     Offsets start{0, 0};
-    for (int axis = 1; line > 0; ++axis) {
-      const int64_t outer = axis + 1 < rank ? line / sizes[axis] : 0;
-      const int64_t position = line - outer * sizes[axis];
+    for (int axis = 1; row > 0; ++axis) {
+      const int64_t outer = axis + 1 < rank ? row / sizes[axis] : 0;
+      const int64_t position = row - outer * sizes[axis];
       start.a += position * strides[axis].a;
       start.b += position * strides[axis].b;
-      line = outer;
+      row = outer;
     }
     return start;
   }
@@ -113,14 +113,15 @@ struct Tolerances {
   }
 };
 
-// Each batch element has `slots` consecutive entries in every result. There are several only on a
-// mesh: the first gets this shard's answer, and the others the answer for no elements.
+// Each batch element has `partials` consecutive entries in every result. There are several only on
+// a mesh, where XLA reduces them afterwards. The first gets this shard's result, and the others get
+// the reduction's identity.
 struct Batch {
   int64_t size;
-  int64_t slots;
+  int64_t partials;
 };
 
-struct Comparands {
+struct CompareInputs {
   std::vector<Pair> pairs;
   std::vector<BroadcastAxes> axes;  // one for each pair
   Tolerances tolerances;
@@ -135,14 +136,14 @@ void VisitArithmetic(DType arithmetic, const F& visit) {
 }
 
 struct AllcloseParams {
-  Comparands comparands;
+  CompareInputs inputs;
   bool* results;  // for all the pairs together
 };
 
 struct CompareParams {
-  Comparands comparands;
+  CompareInputs inputs;
   Stacks stacks;
-  std::vector<Report> reports;  // one for each pair
+  std::vector<Destination> destinations;  // one for each pair
   void* workspace;
   int64_t workspace_bytes;  // for each batch element: room for more Summaries than there are pairs
 };

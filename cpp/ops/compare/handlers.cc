@@ -1,5 +1,6 @@
+// Three handlers: `allclose`, `compare`, which stacks the results of all its pairs, and
+// `compare_unstack`, which gives each pair results of its own.
 #include <numeric>
-#include <variant>
 
 #include "ffi/handler.h"
 #include "ops/compare/compare.h"
@@ -76,24 +77,24 @@ BroadcastAxes MergeAxes(Buffer a, Buffer b, int rank) {
   return axes.rank > 0 ? axes : BroadcastAxes{1, {1}, {{1, 1}}};
 }
 
-// `result` has batch axes, `slot_rank` axes of slots and `core_rank` more.
-Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, int core_rank,
-                              std::string_view ranks, int slot_rank, bool equal_nan) {
+// `result` has batch axes, `partials_rank` axes of partials and `core_rank` more.
+CompareInputs DescribeInputs(ffi::RemainingArgs operands, Buffer result, int core_rank,
+                             std::string_view ranks, int partials_rank, bool equal_nan) {
   const Buffer rtol = Operand(operands, 2 * ranks.size());
   const Buffer atol = Operand(operands, 2 * ranks.size() + 1);
-  const int64_t batch_size = BatchSize(result, slot_rank + core_rank);
-  Comparands comparands{
+  const int64_t batch_size = BatchSize(result, partials_rank + core_rank);
+  CompareInputs inputs{
       .pairs = {},
       .axes = {},
-      .tolerances = {Share<char>(rtol, slot_rank, batch_size),
-                     Share<char>(atol, slot_rank, batch_size), equal_nan},
+      .tolerances = {Share<char>(rtol, partials_rank, batch_size),
+                     Share<char>(atol, partials_rank, batch_size), equal_nan},
       .arithmetic = TypeOf(rtol),
       .batch = {batch_size, BatchSize(result, core_rank) / batch_size},
   };
   for (size_t index = 0; index < ranks.size(); ++index) {
     const auto [a, b, rank] = PairAt(operands, ranks, index);
-    const BroadcastAxes& axes = comparands.axes.emplace_back(MergeAxes(a, b, rank));
-    comparands.pairs.push_back({
+    const BroadcastAxes& axes = inputs.axes.emplace_back(MergeAxes(a, b, rank));
+    inputs.pairs.push_back({
         .a = Share<char>(a, rank, batch_size),
         .b = Share<char>(b, rank, batch_size),
         .size = std::accumulate(axes.sizes, axes.sizes + axes.rank, int64_t{1}, std::multiplies{}),
@@ -101,22 +102,21 @@ Comparands DescribeComparands(ffi::RemainingArgs operands, Buffer result, int co
         .b_type = ElementOf(b),
     });
   }
-  return comparands;
+  return inputs;
 }
 
 AllcloseParams DescribeAllclose(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                std::string_view ranks, int64_t slot_rank, bool equal_nan,
-                                int64_t /*unstack_from*/) {
+                                std::string_view ranks, int64_t partials_rank, bool equal_nan) {
   const Buffer close = Result(results, 0);
-  return {DescribeComparands(operands, close, 0, ranks, slot_rank, equal_nan), Data<bool>(close)};
+  return {DescribeInputs(operands, close, 0, ranks, partials_rank, equal_nan), Data<bool>(close)};
 }
 
-std::vector<Place> PlacesOf(std::string_view ranks) {
-  std::vector<Place> places;
+std::vector<StackPosition> PositionsOf(std::string_view ranks) {
+  std::vector<StackPosition> positions;
   for (int pair = 0, first_axis = 0; pair < std::ssize(ranks); ++pair) {
-    first_axis += places.emplace_back(Place{pair, first_axis, ranks[pair] - '0'}).rank;
+    first_axis += positions.emplace_back(StackPosition{pair, first_axis, ranks[pair] - '0'}).rank;
   }
-  return places;
+  return positions;
 }
 
 // `buffer` maps a field's number to its buffer.
@@ -132,29 +132,30 @@ Stacks StacksOf(const F& buffer, void* worst_excess) {
 }
 
 CompareParams DescribeCompare(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              std::string_view ranks, int slot_rank, bool equal_nan) {
+                              std::string_view ranks, int64_t partials_rank, bool equal_nan) {
   const auto result = [&](int index) { return Result(results, index); };
   const Buffer workspace = result(kFields + 1);
   CompareParams params{
-      .comparands = DescribeComparands(operands, result(0), 1, ranks, slot_rank, equal_nan),
+      .inputs = DescribeInputs(operands, result(0), 1, ranks, partials_rank, equal_nan),
       .stacks = StacksOf(result, Data(result(kFields))),
-      .reports = {},
+      .destinations = {},
       .workspace = Data(workspace),
       .workspace_bytes = static_cast<int64_t>(workspace.size_bytes()),
   };
-  params.workspace_bytes /= params.comparands.batch.size;
-  for (const Place& place : PlacesOf(ranks)) {
-    const auto [a, b, rank] = PairAt(operands, ranks, place.pair);
-    Report& report = params.reports.emplace_back(Report{place, {}});
+  params.workspace_bytes /= params.inputs.batch.size;
+  for (const StackPosition& position : PositionsOf(ranks)) {
+    const auto [a, b, rank] = PairAt(operands, ranks, position.pair);
+    Destination& destination = params.destinations.emplace_back(Destination{position, {}});
     for (int axis = -rank; axis < 0; ++axis) {
-      report.shape[rank + axis] = std::max(Dim(a, axis), Dim(b, axis));
+      destination.shape[rank + axis] = std::max(Dim(a, axis), Dim(b, axis));
     }
   }
   return params;
 }
 
+// `ranks` has a digit for each pair in the stacks, up to the last that this call is for.
 UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              std::string_view ranks, int first) {
+                              std::string_view ranks, int64_t first) {
   const auto operand = [&](int index) { return Operand(operands, index); };
   UnstackParams params{
       .stacks = StacksOf(operand, nullptr),
@@ -162,43 +163,33 @@ UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets re
       .arithmetic = TypeOf(operand(1)),
       .batch_size = BatchSize(operand(0), 1),
   };
-  for (const Place& place : PlacesOf(ranks)) {
-    if (place.pair < first) continue;
-    const int start = kFields * (place.pair - first);
+  for (const StackPosition& position : PositionsOf(ranks)) {
+    if (position.pair < first) continue;
+    const int start = kFields * (position.pair - first);
     const auto result = [&](int field) { return Result(results, start + field); };
-    params.results.push_back({FieldsOf(result), place});
+    params.results.push_back({FieldsOf(result), position});
   }
   return params;
 }
 
-// One call of `compare` stacks the results of all the pairs, and others take the stacks apart.
-struct CompareStep {
-  std::variant<CompareParams, UnstackParams> params;
+auto BindPairs() { return Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("ranks"); }
 
-  friend void Run(Context context, const CompareStep& step) {
-    std::visit([&](const auto& params) { Run(context, params); }, step.params);
-  }
-};
-
-CompareStep DescribeStep(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                         std::string_view ranks, int64_t slot_rank, bool equal_nan,
-                         int64_t unstack_from) {
-  if (unstack_from >= 0) return {DescribeUnstack(operands, results, ranks, unstack_from)};
-  return {DescribeCompare(operands, results, ranks, slot_rank, equal_nan)};
-}
-
-auto BindComparison() {
-  return Bind()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<std::string_view>("ranks")
-      .Attr<int64_t>("slot_rank")
-      .Attr<bool>("equal_nan")
-      .Attr<int64_t>("unstack_from");
-}
+auto BindComparison() { return BindPairs().Attr<int64_t>("partials_rank").Attr<bool>("equal_nan"); }
 
 JAXKERN_HANDLER(allclose, DescribeAllclose, BindComparison());
-JAXKERN_HANDLER(compare, DescribeStep, BindComparison());
+JAXKERN_HANDLER(compare_unstack, DescribeUnstack, BindPairs().Attr<int64_t>("first"));
+XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(compare_handler, kHandler<DescribeCompare>,
+                                            (BindComparison()), kTraits);
+
+// A program that exports `compare` allows the one custom call `jaxkern_compare`. So in an export
+// the unstacking has that name too, and is recognised by its attribute `first`.
+XLA_FFI_Error* ForwardExportedUnstack(XLA_FFI_CallFrame* frame) {
+  const bool is_unstack = frame->args.size > 0 && ffi::Dictionary(&frame->attrs).contains("first");
+  return is_unstack ? compare_unstack_handler(frame) : compare_handler(frame);
+}
+
+[[maybe_unused]] const bool compare_registered =
+    Register("jaxkern_compare", ForThisVersion<ForwardExportedUnstack>);
 
 }  // namespace
 }  // namespace jaxkern

@@ -1,4 +1,5 @@
-// How the results of `compare` lie in memory: stacked for all the pairs, and then apart.
+// The layout of the results. The `compare` handler writes one array for each field, with the values
+// of all the pairs stacked in it. `compare_unstack` copies those into arrays for each pair.
 #pragma once
 
 #include <algorithm>
@@ -18,41 +19,43 @@ struct Fields {
 };
 
 // Where a pair is in an entry of the stacks.
-struct Place {
+struct StackPosition {
   int pair;
   int first_axis;
   int rank;
 };
 
-// A pair's place, and the shape that its worst index is in.
-struct Report : Place {
+// Where a pair's summary goes, and the shape that turns its flat worst index into coordinates.
+struct Destination : StackPosition {
   uint32_t shape[kMaxComparedRank];
 };
 
-// Each entry of these has the results of all the pairs, end to end.
+// An entry is one batch element or, on a mesh, one partial. It has the results of all the pairs.
 struct Stacks : Fields {
   void* worst_excess;
   int pairs;
-  int axes;  // of all the pairs. If they have none it is 1, and that index is 0.
+  int axes;  // the sum of the pairs' ranks. If that is 0, one index of padding makes it 1.
 
   template <typename A>
-  JAXKERN_HD void Write(int64_t entry, const Report& report, const Summary<A>& summary) const {
-    const int64_t to = entry * pairs + report.pair;
+  JAXKERN_HD void Write(int64_t entry, const Destination& destination,
+                        const Summary<A>& summary) const {
+    const int64_t to = entry * pairs + destination.pair;
     mismatches[to] = std::min<int64_t>(summary.mismatches, UINT32_MAX);
     static_cast<A*>(max_abs_error)[to] = summary.largest.error;
     static_cast<A*>(max_rel_error)[to] = summary.largest.relative;
     static_cast<A*>(worst_excess)[to] = summary.largest.excess;
-    if (report.pair + 1 == pairs && report.first_axis + report.rank == 0) worst_index[entry] = 0;
+    if (destination.pair + 1 == pairs && destination.first_axis + destination.rank == 0)
+      worst_index[entry] = 0;
     int64_t at = summary.worst_at;
-    for (int axis = report.rank - 1; axis >= 0; --axis) {
-      worst_index[entry * axes + report.first_axis + axis] = at % report.shape[axis];
-      at /= report.shape[axis];
+    for (int axis = destination.rank - 1; axis >= 0; --axis) {
+      worst_index[entry * axes + destination.first_axis + axis] = at % destination.shape[axis];
+      at /= destination.shape[axis];
     }
   }
 };
 
 // One pair's own results.
-struct Unstacked : Fields, Place {
+struct Unstacked : Fields, StackPosition {
   template <typename A>
   JAXKERN_HD void Fill(int64_t entry, const Stacks& stacks) const {
     const int64_t from = entry * stacks.pairs + pair;

@@ -18,20 +18,19 @@ DTYPES = frozenset(
     )
 )
 
-MOST_TILES = 4096  # more than a GPU cuts its work into
-_TILE_SIZE = 8192  # below which a tile is not worth its summary
+MOST_TILES = 4096  # more than the CUDA kernel ever launches for one table
+_TILE_SIZE = 8192  # the fewest elements for which a tile gets room of its own
 _SUMMARY_BYTES = 40
 
 
-def attributes(
-    ranks: Sequence[int], equal_nan: bool, slot_rank: int = 0, unstack_from: int = -1
-) -> dict[str, Any]:
-    return {
-        "ranks": "".join(map(str, ranks)),
-        "slot_rank": slot_rank,
-        "equal_nan": equal_nan,
-        "unstack_from": unstack_from,
-    }
+def rank_digits(ranks: Sequence[int]) -> str:
+    """The attribute that tells a handler where each pair's batch axes end."""
+    return "".join(map(str, ranks))
+
+
+def attributes(ranks: Sequence[int], equal_nan: bool, partials_rank: int = 0) -> dict[str, Any]:
+    """Of `allclose` and `compare`. Only a call on a mesh has axes of partials."""
+    return {"ranks": rank_digits(ranks), "partials_rank": partials_rank, "equal_nan": equal_nan}
 
 
 def compare_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:

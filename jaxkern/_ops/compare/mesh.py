@@ -1,9 +1,13 @@
 """Compares one pair shard by shard, however its axes are sharded.
 
 Under Auto axes the shardings are chosen after lowering, so a result cannot have one entry for each
-shard. It has `gcd(length, devices)` *slots* along each axis instead: any even split of the axis
-splits the slots too. The kernel answers for its whole shard in the first of its slots and leaves
-the others neutral, and XLA reduces the slots.
+shard. It has *partials* instead, one for each possible shard: `gcd(length, devices)` of them along
+each axis, so that any even split of the axis splits the partials too.
+
+Take a `[16, 6]` pair on 4 devices. Its partials have shape `[4, 2]`. If XLA splits the rows two
+ways, each device gets `[8, 6]` elements and `[2, 2]` partials. The kernel writes its shard's
+summary to the first of those, and the reduction's identity to the other three. XLA then reduces
+all eight.
 """
 
 import dataclasses
@@ -22,7 +26,7 @@ from jaxkern._core.sharding.shard_count import Limit, choose_by_sharding, sharde
 from jaxkern._ops.compare import handlers, reference
 
 _Lowering = Callable[..., list[jax.Array]]
-_MOST_SLOTS_PER_DEVICE = 1 << 14
+_MOST_PARTIALS_PER_DEVICE = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Shards:
 
     def summarise(self) -> reference.Summary:
         def by_kernel(*operands: jax.Array) -> list[jax.Array]:
-            count = math.prod(self._slots)
+            count = math.prod(self._partials_shape)
             most_tiles = handlers.MOST_TILES * self.devices // count
             cores = [
                 *handlers.compare_results([self.rank + 1], self.rtol.dtype),
@@ -55,9 +59,11 @@ class Shards:
             *stacks, in_shard, excesses, _ = self._call("jaxkern_compare", cores, *operands)
             mismatches, error, relative, excess = (x[..., 0] for x in (*stacks, excesses))
             indices = [
-                reference.axis_index(excess.shape, axis - self.rank) * np.uint32(length // slots)
+                reference.axis_index(excess.shape, axis - self.rank) * np.uint32(length // partials)
                 + in_shard[..., axis]
-                for axis, (length, slots) in enumerate(zip(self._shape, self._slots, strict=True))
+                for axis, (length, partials) in enumerate(
+                    zip(self._shape, self._partials_shape, strict=True)
+                )
             ]
             return list(reference.merge(mismatches, error, relative, excess, indices, self._shape))
 
@@ -74,15 +80,15 @@ class Shards:
         return jnp.broadcast_shapes(self.a.shape, self.b.shape)[len(self._batch) :]
 
     @functools.cached_property
-    def _slots(self) -> tuple[int, ...]:
+    def _partials_shape(self) -> tuple[int, ...]:
         return tuple(math.gcd(length, self.devices) for length in self._shape)
 
-    def _suits_the_kernel(self) -> bool:
+    def _has_kernel(self) -> bool:
         if any(map(jax.export.is_symbolic_dim, (*self._batch, *self._shape))):
             return False
-        count = math.prod(self._slots)
+        count = math.prod(self._partials_shape)
         can_be_split = count * math.prod(self._batch) > 1
-        fits = self.rank < handlers.MAX_RANK and count <= _MOST_SLOTS_PER_DEVICE * self.devices
+        fits = self.rank < handlers.MAX_RANK and count <= _MOST_PARTIALS_PER_DEVICE * self.devices
         return can_be_split and fits
 
     def _choose(self, by_kernel: _Lowering, by_reference: _Lowering) -> list[jax.Array]:
@@ -96,28 +102,29 @@ class Shards:
         def fallback(*operands: jax.Array) -> list[jax.Array]:
             return by_reference(*map(as_stored, operands), self.rank, self.equal_nan)
 
-        if not self._suits_the_kernel():
+        if not self._has_kernel():
             return fallback(*operands)
         limits = [
-            Limit(index, axis, slots)
+            Limit(index, axis, partials)
             for index, x in enumerate([self.a, self.b])
-            for axis, slots in enumerate(self._slots, len(self._batch))
-            if x.shape[axis] > 1 and slots < self.devices
+            for axis, partials in enumerate(self._partials_shape, len(self._batch))
+            if x.shape[axis] > 1 and partials < self.devices
         ]
         if not limits:
             return by_kernel(*operands)
         return choose_by_sharding(by_kernel, fallback, limits, self.devices, *operands)
 
     def _call(self, target: str, cores: Sequence[Core], *operands: jax.Array) -> list[jax.Array]:
-        """Results of shape `[batch..., slots..., core...]`."""
-        leading = (*self._batch, *self._slots)
+        """Results of shape `[batch..., partials..., core...]`."""
+        leading = (*self._batch, *self._partials_shape)
         rank = self.rank + 1  # JAX 0.11 gathers a buffer that has no axis but those to be split
         a, b, rtol, atol = operands
-        # All take the reference's sharding: were theirs to conflict, XLA would gather the slots.
+        # Every operand takes the sharding that XLA gives this array, which is never computed. If
+        # their own shardings conflicted, XLA would gather the partials.
         close = reference.isclose(a, b, rtol, atol, self.equal_nan)
 
-        def spread(x: jax.Array) -> jax.Array:
-            """An axis that broadcasts is split too, so it gets an entry for each slot."""
+        def for_partitioner(x: jax.Array) -> jax.Array:
+            """An axis that broadcasts is split too, so it gets an entry for each partial."""
             if x.ndim == 0:
                 return x
             shape = tuple(map(max, x.shape, leading))
@@ -127,7 +134,13 @@ class Shards:
             target=target,
             results=tuple(jax.ShapeDtypeStruct((*leading, 1, *c.shape), c.dtype) for c in cores),
             in_place=(),
-            attributes=tuple(handlers.attributes([rank], self.equal_nan, slot_rank=rank).items()),
+            attributes=tuple(
+                handlers.attributes([rank], self.equal_nan, partials_rank=rank).items()
+            ),
             partitioned_rank=len(leading),
         )
-        return [jnp.squeeze(x, len(leading)) for x in call(*map(spread, operands)) if x is not None]
+        return [
+            jnp.squeeze(x, len(leading))
+            for x in call(*map(for_partitioner, operands))
+            if x is not None
+        ]

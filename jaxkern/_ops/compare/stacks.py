@@ -47,10 +47,10 @@ def _slices(stacks: Sequence[jax.Array], ranks: Sequence[int], first: int) -> li
     return list(itertools.chain(*unstack(stacks, ranks, first)))
 
 
-# It shares the comparison's handler, so that an export has one name to allow.
 _unstack = register(
     Kernel(
-        name="compare",
+        name="compare_unstack",
+        exported_as="compare",
         operands=[Operand("stacks", rank=lambda **_: [1] * 4)],
         results=[
             Result(
@@ -61,7 +61,7 @@ _unstack = register(
             )
         ],
         reference=_slices,
-        attributes=lambda ranks, first, **_: handlers.attributes(ranks, False, unstack_from=first),
+        attributes=lambda ranks, first, **_: {"ranks": handlers.rank_digits(ranks), "first": first},
         on_mesh=lambda devices, batch, **arguments: _slices(**arguments),
     )
 )

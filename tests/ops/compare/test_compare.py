@@ -1,6 +1,5 @@
 import itertools
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -146,12 +145,13 @@ def test_each_leaf_of_a_batch_gets_its_own_results(rng, shapes):
             assert_finds(jk.Comparison(*(f[row] for f in fields)), expected(x[row], y[row]))
 
 
-@pytest.mark.parametrize("least_rank, calls", [(0, [-1, 0, 100]), (1, [-1, 0])])
-def test_a_large_tree_is_read_by_one_call_and_xla_slices_nothing(rng, least_rank, calls):
+@pytest.mark.parametrize("least_rank, unstack_calls", [(0, 2), (1, 1)])
+def test_a_large_tree_is_read_by_one_call_and_xla_slices_nothing(rng, least_rank, unstack_calls):
     a, b = ([coarse(rng, (3,) * (least_rank + i % 3)) for i in range(130)] for _ in "ab")
     compiled = jit_calling("compare", lambda a, b: jk.compare(a, b, RTOL, ATOL), a, b)
     program = compiled.as_text()
-    assert sorted(map(int, re.findall(r"unstack_from = (-?\d+)", program))) == calls
+    assert program.count('"jaxkern_compare"') == 1
+    assert program.count('"jaxkern_compare_unstack"') == unstack_calls
     assert " slice(" not in program
     for found, x, y in zip(compiled(a, b), a, b, strict=True):
         assert_finds(found, expected(x, y))
@@ -280,8 +280,20 @@ def test_export_round_trips_with_symbolic_shapes(rng):
         assert_finds(call(a, b), expected(a, b))
 
 
+def test_an_export_of_a_tree_needs_one_name_allowed(rng):
+    a, b = ([coarse(rng, shape) for shape in [(3, 5), (), (7,)]] for _ in "ab")
+    exported = jax.export.export(
+        jax.jit(lambda a, b: jk.compare(a, b, RTOL, ATOL)),
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("jaxkern_compare")],
+    )(a, b)
+    compiled = jit_calling("compare", jax.export.deserialize(exported.serialize()).call, a, b)
+    assert " slice(" not in compiled.as_text()
+    for found, x, y in zip(compiled(a, b), a, b, strict=True):
+        assert_finds(found, expected(x, y))
+
+
 def test_the_form_for_a_mesh_on_one_device(rng):
-    """It has all the slots to itself. This is how the CUDA kernels' slots get tested."""
+    """One device gets all the partials, so a single GPU tests how the CUDA kernels write them."""
     a, b = coarse(rng, (3, 64, 4096)), coarse(rng, (3, 1, 4096))
 
     def ops(a, b):

@@ -1,5 +1,5 @@
-// A block that host_dense.h does not settle is read into the type it is compared in, so one loop
-// serves every pair of dtypes and every broadcast.
+// Dense floats take the fast path in dense.h. Any other block is first converted to the type that
+// it is compared in, so one loop serves every pair of dtypes and every broadcast.
 #include "cpu/workers.h"
 
 #include <mutex>
@@ -22,7 +22,7 @@ struct Block {
 
   bool IsDense() const { return axes.rank == 1 && axes.strides[0].a && axes.strides[0].b; }
 
-  // A cheap way past integers that need no closer look.
+  // Integers with equal bytes are equal, and need no conversion.
   bool HasEqualBytes() const {
     if (pair.a_type != pair.b_type || !IsDense()) return false;
     const int64_t bytes = SizeOf(pair.a_type);
@@ -64,8 +64,8 @@ template <typename Value>
       if (axes.rank == 1 && !repeats) return void(values = elements + block.first);
     }
     ForEachRowPiece(block.first, block.first + block.count, axes.sizes[0],
-                    [&](int64_t line, int64_t first, int64_t last) {
-                      const T* __restrict from = elements + axes.LineStart(line).*side;
+                    [&](int64_t row, int64_t first, int64_t last) {
+                      const T* __restrict from = elements + axes.RowStart(row).*side;
                       if (repeats) {
                         std::fill_n(buffer, last - first, LoadAs<Value>(from));
                       } else {
@@ -89,26 +89,26 @@ void VisitValues(const Block& block, const F& visit) {
           Read(block, pair.b.For(block.element), pair.b_type, &Offsets::b, b));
   };
   if (!pair.IsExact()) return read(A{});
-  if (!block.HasEqualBytes()) read(Whole<A>{});
+  if (!block.HasEqualBytes()) read(WideInt<A>{});
 }
 
 template <typename A, typename Value>
 int CountMismatches(const Tolerance<A> tolerance, const Value* a, const Value* b, int count) {
   int mismatches = 0;
-  for (int i = 0; i < count; ++i) mismatches += !tolerance.Accepts(a[i], b[i]);
+  for (int i = 0; i < count; ++i) mismatches += !tolerance.IsClose(a[i], b[i]);
   return mismatches;
 }
 
 template <typename A>
-bool Accepts(const Tolerance<A> tolerance, const Block& block) {
-  std::optional<bool> accepted;
+bool IsClose(const Tolerance<A> tolerance, const Block& block) {
+  std::optional<bool> close;
   VisitDenseFloats<A>(
-      block, [&](const auto* a, const auto* b) { accepted = AcceptsDenseBlock(tolerance, a, b); });
-  if (accepted) return *accepted;
+      block, [&](const auto* a, const auto* b) { close = DenseBlockIsClose(tolerance, a, b); });
+  if (close) return *close;
   VisitValues<A>(block, [&](const auto* a, const auto* b) {
-    accepted = CountMismatches(tolerance, a, b, block.count) == 0;
+    close = CountMismatches(tolerance, a, b, block.count) == 0;
   });
-  return accepted.value_or(true);  // equal integers are not visited
+  return close.value_or(true);  // equal integers are not visited
 }
 
 // `summary` covers earlier elements than the block's.
@@ -119,10 +119,10 @@ void MergeValues(const Tolerance<A> tolerance, const Value* a, const Value* b, c
   alignas(64) A errors[kComparedBlock], relatives[kComparedBlock], excesses[kComparedBlock];
   const int count = block.count;
   for (int i = 0; i < count; ++i) {
-    const Gap<A> gap = tolerance.Measure(a[i], b[i]);
-    errors[i] = gap.error;
-    relatives[i] = gap.relative;
-    excesses[i] = gap.excess;
+    const Difference<A> difference = tolerance.Measure(a[i], b[i]);
+    errors[i] = difference.error;
+    relatives[i] = difference.relative;
+    excesses[i] = difference.excess;
   }
   ErrorBits<A> error = 0, relative = 0;
   for (int i = 0; i < count; ++i) {
@@ -150,14 +150,14 @@ template <typename A>
 
 // A thread's share of one pair, for one batch element.
 struct Piece {
-  const Comparands& comparands;
+  const CompareInputs& inputs;
   size_t index;
   int64_t element;
   int64_t begin;
   int64_t end;
 
   Block BlockAt(int64_t first) const {
-    return {comparands.pairs[index], comparands.axes[index], element, first,
+    return {inputs.pairs[index], inputs.axes[index], element, first,
             static_cast<int>(std::min<int64_t>(end - first, kComparedBlock))};
   }
 };
@@ -167,12 +167,14 @@ Summary<A> Summarise(const Tolerance<A> tolerance, const Piece& piece) {
   Summary<A> summary;
   int64_t first = piece.begin;
   for (; first < piece.end; first += kComparedBlock) {
-    std::optional<Summary<A>> quick;
+    std::optional<Summary<A>> fast;
     VisitDenseFloats<A>(piece.BlockAt(first), [&](const auto* a, const auto* b) {
-      quick = SummariseFiniteBlock(tolerance, a, b);
+      fast = SummariseFiniteBlock(tolerance, a, b);
     });
-    if (!quick) break;  // and not tried again, or masked logits would all be read twice
-    summary.Merge({quick->mismatches, first, quick->largest});
+    // After one failure the fast path is not tried again. Logits masked with -inf would fail it in
+    // every block, and be read twice.
+    if (!fast) break;
+    summary.Merge({fast->mismatches, first, fast->largest});
   }
   if (summary.largest.excess > -kInfinity<A>) {  // so far `worst_at` is only the start of a block
     Summary<A> worst_block;
@@ -187,32 +189,32 @@ Summary<A> Summarise(const Tolerance<A> tolerance, const Piece& piece) {
 
 // Threads share the pairs as if they were laid end to end.
 template <typename F>
-void ForEachPiece(const Workers& workers, const Comparands& comparands, const F& visit) {
+void ForEachPiece(const Workers& workers, const CompareInputs& inputs, const F& visit) {
   std::vector<int64_t> starts = {0};
-  for (const Pair& pair : comparands.pairs) starts.push_back(starts.back() + pair.size);
+  for (const Pair& pair : inputs.pairs) starts.push_back(starts.back() + pair.size);
   const auto cut = [&](int64_t element, int64_t first, int64_t last) {
     size_t index = std::ranges::upper_bound(starts, first) - starts.begin() - 1;
     for (; starts[index] < last; ++index) {
-      visit(Piece{comparands, index, element, std::max<int64_t>(first - starts[index], 0),
+      visit(Piece{inputs, index, element, std::max<int64_t>(first - starts[index], 0),
                   std::min(last, starts[index + 1]) - starts[index]});
     }
   };
-  ParallelFor(workers, comparands.batch.size * starts.back(), kTypicalPairBytes,
+  ParallelFor(workers, inputs.batch.size * starts.back(), kTypicalPairBytes,
               [&](int64_t begin, int64_t end) { ForEachRowPiece(begin, end, starts.back(), cut); });
 }
 
 }  // namespace
 
 void RunOnCpu(const Workers& workers, const AllcloseParams& params) {
-  const Comparands& comparands = params.comparands;
-  std::fill_n(params.results, comparands.batch.size * comparands.batch.slots, true);
-  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
-    ForEachPiece(workers, comparands, [&](const Piece& piece) {
-      const Tolerance<A> tolerance = comparands.tolerances.For<A>(piece.element);
-      bool* close = params.results + piece.element * comparands.batch.slots;
+  const CompareInputs& inputs = params.inputs;
+  std::fill_n(params.results, inputs.batch.size * inputs.batch.partials, true);
+  VisitArithmetic(inputs.arithmetic, [&]<typename A>(A) {
+    ForEachPiece(workers, inputs, [&](const Piece& piece) {
+      const Tolerance<A> tolerance = inputs.tolerances.For<A>(piece.element);
+      bool* close = params.results + piece.element * inputs.batch.partials;
       for (int64_t first = piece.begin;
            first < piece.end && __atomic_load_n(close, __ATOMIC_RELAXED); first += kComparedBlock) {
-        if (!Accepts(tolerance, piece.BlockAt(first))) {
+        if (!IsClose(tolerance, piece.BlockAt(first))) {
           __atomic_store_n(close, false, __ATOMIC_RELAXED);
         }
       }
@@ -221,20 +223,21 @@ void RunOnCpu(const Workers& workers, const AllcloseParams& params) {
 }
 
 void RunOnCpu(const Workers& workers, const CompareParams& params) {
-  const Comparands& comparands = params.comparands;
-  const Batch batch = comparands.batch;
-  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
-    std::vector<Summary<A>> totals(comparands.pairs.size() * batch.size);
+  const CompareInputs& inputs = params.inputs;
+  const Batch batch = inputs.batch;
+  VisitArithmetic(inputs.arithmetic, [&]<typename A>(A) {
+    std::vector<Summary<A>> totals(inputs.pairs.size() * batch.size);
     std::mutex mutex;
-    ForEachPiece(workers, comparands, [&](const Piece& piece) {
-      const Summary<A> summary = Summarise(comparands.tolerances.For<A>(piece.element), piece);
+    ForEachPiece(workers, inputs, [&](const Piece& piece) {
+      const Summary<A> summary = Summarise(inputs.tolerances.For<A>(piece.element), piece);
       const std::lock_guard lock(mutex);
       totals[piece.index * batch.size + piece.element].Merge(summary);
     });
     const Summary<A>* total = totals.data();
-    for (const Report& report : params.reports) {
-      for (int64_t entry = 0; entry < batch.size * batch.slots; ++entry) {
-        params.stacks.Write(entry, report, entry % batch.slots == 0 ? *total++ : Summary<A>{});
+    for (const Destination& destination : params.destinations) {
+      for (int64_t entry = 0; entry < batch.size * batch.partials; ++entry) {
+        params.stacks.Write(entry, destination,
+                            entry % batch.partials == 0 ? *total++ : Summary<A>{});
       }
     }
   });

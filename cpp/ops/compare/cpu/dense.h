@@ -1,4 +1,4 @@
-// The CPU's quick way through a block of two dense float arrays: one pass, in which the loads
+// The CPU's fast path for a block of two dense float arrays: one pass, in which the loads
 // overlap the arithmetic.
 #pragma once
 
@@ -25,17 +25,17 @@ void ForEachChunkPair(const X* a, const Y* b, const F visit) {
 }
 
 template <typename A, typename X, typename Y>
-bool AcceptsDenseBlock(const Tolerance<A> tolerance, const X* a, const Y* b) {
+bool DenseBlockIsClose(const Tolerance<A> tolerance, const X* a, const Y* b) {
   ErrorBits<A> mismatches[kChunk] = {};
   ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
-    ForEachLane(0, [&](int lane) { mismatches[lane] += !tolerance.Accepts(as[lane], bs[lane]); });
+    ForEachLane(0, [&](int lane) { mismatches[lane] += !tolerance.IsClose(as[lane], bs[lane]); });
   });
   ErrorBits<A> total = 0;
   for (int lane = 0; lane < kChunk; ++lane) total += mismatches[lane];
   return total == 0;
 }
 
-// What Tolerance's Measure and Accepts would find, unless an error is not finite. Their handling of
+// What Tolerance's Measure and IsClose would find, unless an error is not finite. Their handling of
 // infinities and NaN would make this pass about half as long again. `worst_at` is left at 0.
 template <typename A, typename X, typename Y>
 std::optional<Summary<A>> SummariseFiniteBlock(const Tolerance<A> tolerance, const X* a,

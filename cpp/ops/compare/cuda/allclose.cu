@@ -1,4 +1,6 @@
-#include "ops/compare/cuda/walk.cuh"
+// One small launch sets the results from the first few elements. A second searches the rest, and
+// its blocks stop as soon as any of them has found a mismatch.
+#include "ops/compare/cuda/tile_reader.cuh"
 
 namespace jaxkern {
 namespace {
@@ -6,48 +8,53 @@ namespace {
 constexpr int kTilesPerCheck = 4;  // every block polls one address, so not too often
 
 template <typename A, int N>
-__device__ __noinline__ bool AcceptsAll(Tolerance<A> tolerance, Pack<A, N> a, Pack<A, N> b) {
+__device__ __noinline__ bool AllClose(Tolerance<A> tolerance, Pack<A, N> a, Pack<A, N> b) {
   bool close = true;
 #pragma unroll
-  for (int i = 0; i < N; ++i) close &= tolerance.Accepts(a[i], b[i]);
+  for (int i = 0; i < N; ++i) close &= tolerance.IsClose(a[i], b[i]);
   return close;
 }
 
 template <typename A>
-struct Verdict {
+struct AllcloseAccumulator {
   Tolerance<A> tolerance;
   bool close = true;
 
   template <int N>
-  __device__ __forceinline__ bool Settle(const Pack<A, N>& a, const Pack<A, N>& b, int64_t) const {
+  __device__ __forceinline__ bool TryFastPath(const Pack<A, N>& a, const Pack<A, N>& b,
+                                              int64_t) const {
     bool is_sure = true;
 #pragma unroll
-    for (int i = 0; i < N; ++i) is_sure &= tolerance.SurelyAccepts(a[i], b[i]);
+    for (int i = 0; i < N; ++i) is_sure &= tolerance.IsSurelyClose(a[i], b[i]);
     return is_sure;
   }
 
   template <int N>
-  __device__ __forceinline__ void Take(const Pack<A, N>& a, const Pack<A, N>& b, int64_t) {
-    close &= AcceptsAll(tolerance, a, b);
+  __device__ __forceinline__ void Add(const Pack<A, N>& a, const Pack<A, N>& b, int64_t) {
+    close &= AllClose(tolerance, a, b);
   }
 
-  __device__ __forceinline__ void Take(const Summary<A>& summary) { close &= !summary.mismatches; }
+  __device__ __forceinline__ void Add(const Summary<A>& summary) { close &= !summary.mismatches; }
 };
 
 // Sets each result from the first few elements. When arrays differ throughout, no more is read.
+//
+// It triggers the dependent launch early only for a search, which is known to wait before it reads
+// the results. Otherwise the next kernel is XLA's, and must not start until they are written.
 template <typename A>
 __global__ void __launch_bounds__(kCompareThreads)
-    Probe(const __grid_constant__ Table<1> table, bool* results) {
-  LaunchDependents();
+    Probe(const __grid_constant__ Table<1> table, bool* results, bool search_follows) {
+  if (search_follows) LaunchDependents();
   Tile tile = table.TileAt(0);
   tile.end = min(tile.end, int64_t{kCompareThreads});
 #pragma unroll 1
   for (int64_t element = blockIdx.x; element < table.batch.size; element += gridDim.x) {
-    Verdict<A> verdict{table.tolerances.For<A>(element)};
-    Walk<A, Verdict<A>>(tile, element, verdict).Elements(0);
-    const bool close = __syncthreads_and(verdict.close);
-    for (int64_t slot = threadIdx.x; slot < table.batch.slots; slot += kCompareThreads) {
-      results[element * table.batch.slots + slot] = close || slot > 0;
+    AllcloseAccumulator<A> accumulator{table.tolerances.For<A>(element)};
+    TileReader<A, AllcloseAccumulator<A>>(tile, element, accumulator).Elements(0);
+    const bool close = __syncthreads_and(accumulator.close);
+    for (int64_t partial = threadIdx.x; partial < table.batch.partials;
+         partial += kCompareThreads) {
+      results[element * table.batch.partials + partial] = close || partial > 0;
     }
   }
 }
@@ -58,15 +65,15 @@ __global__ void __launch_bounds__(kCompareThreads, 3)
   GridDependencyWait();
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
-    volatile bool* result = results + element * table.batch.slots;
-    Verdict<A> verdict{table.tolerances.template For<A>(element)};
+    volatile bool* result = results + element * table.batch.partials;
+    AllcloseAccumulator<A> accumulator{table.tolerances.template For<A>(element)};
     int tiles = 0;
 #pragma unroll 1
     for (int64_t index = blockIdx.x; index < table.Tiles(); index += gridDim.x) {
       if (tiles++ % kTilesPerCheck == 0 && __syncthreads_or(threadIdx.x == 0 && !*result)) break;
       const Tile tile = table.TileAt(index);
-      Walk<A, Verdict<A>>(tile, element, verdict).Run();
-      if (!verdict.close) *result = false;
+      TileReader<A, AllcloseAccumulator<A>>(tile, element, accumulator).Run();
+      if (!accumulator.close) *result = false;
     }
   }
 }
@@ -75,8 +82,8 @@ __global__ void __launch_bounds__(kCompareThreads, 3)
 // blocks are resident to hide each other's waits.
 template <typename T>
 __global__ void __launch_bounds__(kCompareThreads)
-    FindMismatchInLine(const T* a, const T* b, int64_t packs, Tolerances tolerances,
-                       volatile bool* result) {
+    FindMismatchDense(const T* a, const T* b, int64_t packs, Tolerances tolerances,
+                      volatile bool* result) {
   constexpr int N = kPackSize<T>;
   GridDependencyWait();
   const Tolerance<float> tolerance = tolerances.For<float>(0);
@@ -96,30 +103,30 @@ __global__ void __launch_bounds__(kCompareThreads)
 #pragma unroll
     for (int k = 0; k < kPacksInFlight; ++k) {
       const auto x = Widen(as[k]), y = Widen(bs[k]);
-      if (Verdict<float>{tolerance}.Settle(x, y, 0)) continue;
+      if (AllcloseAccumulator<float>{tolerance}.TryFastPath(x, y, 0)) continue;
 #pragma unroll
-      for (int i = 0; i < N; ++i) close &= tolerance.Accepts(x[i], y[i]);
+      for (int i = 0; i < N; ++i) close &= tolerance.IsClose(x[i], y[i]);
     }
     if (!close) *result = false;
   }
 }
 
-// Returns whether the call is one that FindMismatchInLine serves.
-bool LaunchIfOneLine(Stream stream, const AllcloseParams& params, const Entry& entry) {
-  const Comparands& comparands = params.comparands;
+// Returns whether the call is one that FindMismatchDense serves.
+bool LaunchIfOneDensePair(Stream stream, const AllcloseParams& params, const Entry& entry) {
+  const CompareInputs& inputs = params.inputs;
   const Pair& pair = entry.pair;
-  const bool is_line = comparands.pairs.size() == 1 && comparands.batch.size == 1 &&
-                       entry.layout < 0 && entry.a_step && entry.b_step && entry.pack > 1 &&
-                       pair.size % entry.pack == 0;
-  if (!is_line || pair.a_type != pair.b_type || pair.IsExact() || pair.a_type == Element::kF64) {
+  const bool is_dense = inputs.pairs.size() == 1 && inputs.batch.size == 1 && entry.layout < 0 &&
+                        entry.a_step && entry.b_step && entry.pack > 1 &&
+                        pair.size % entry.pack == 0;
+  if (!is_dense || pair.a_type != pair.b_type || pair.IsExact() || pair.a_type == Element::kF64) {
     return false;
   }
   const auto launch = [&]<typename T>(T) {
     Grid grid{.threads = kCompareThreads, .dependent_launch = true};
-    const int64_t resident = ResidentBlocks(FindMismatchInLine<T>, grid);
+    const int64_t resident = ResidentBlocks(FindMismatchDense<T>, grid);
     grid.blocks = GridX(std::min(CeilDiv(pair.size, entry.StepSize()), resident));
-    Launch(FindMismatchInLine<T>, grid, stream, reinterpret_cast<const T*>(pair.a.data),
-           reinterpret_cast<const T*>(pair.b.data), pair.size / entry.pack, comparands.tolerances,
+    Launch(FindMismatchDense<T>, grid, stream, reinterpret_cast<const T*>(pair.a.data),
+           reinterpret_cast<const T*>(pair.b.data), pair.size / entry.pack, inputs.tolerances,
            params.results);
   };
   pair.a_type == Element::kF32   ? launch(0.f)
@@ -141,15 +148,16 @@ void LaunchSearch(Stream stream, Table<kPairs>& table, bool* results) {
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const AllcloseParams& params) {
-  const Comparands& comparands = params.comparands;
-  VisitArithmetic(comparands.arithmetic, [&]<typename A>(A) {
-    Table<1> opening = FillTable<1>(comparands, 0);
-    opening.CutIntoTiles(1);
-    Launch(Probe<A>, {GridX(comparands.batch.size), kCompareThreads}, stream, opening,
-           params.results);
-    if (comparands.pairs.size() == 1 && comparands.pairs[0].size <= kCompareThreads) return;
-    if (LaunchIfOneLine(stream, params, opening.entries[0])) return;
-    ForEachTable(comparands,
+  const CompareInputs& inputs = params.inputs;
+  VisitArithmetic(inputs.arithmetic, [&]<typename A>(A) {
+    Table<1> first_pair = FillTable<1>(inputs, 0);
+    first_pair.CutIntoTiles(1);
+    const bool needs_search = inputs.pairs.size() > 1 || inputs.pairs[0].size > kCompareThreads;
+    Launch(Probe<A>, {GridX(inputs.batch.size), kCompareThreads}, stream, first_pair,
+           params.results, needs_search);
+    if (!needs_search) return;
+    if (LaunchIfOneDensePair(stream, params, first_pair.entries[0])) return;
+    ForEachTable(inputs,
                  [&](auto& table, size_t) { LaunchSearch<A>(stream, table, params.results); });
   });
 }

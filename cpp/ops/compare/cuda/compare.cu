@@ -1,6 +1,6 @@
 // One launch summarises each tile of every pair into the workspace, and a second merges each
 // pair's tiles.
-#include "ops/compare/cuda/walk.cuh"
+#include "ops/compare/cuda/tile_reader.cuh"
 
 namespace jaxkern {
 namespace {
@@ -10,52 +10,57 @@ constexpr int kWarps = kCompareThreads / kWarpSize;
 constexpr int kWaves = 4;
 
 template <typename A, int N>
-__device__ __noinline__ Summary<A> SummariseCarefully(Tolerance<A> tolerance, Pack<A, N> a,
-                                                      Pack<A, N> b, int64_t at) {
+__device__ __noinline__ Summary<A> SummariseSlowPath(Tolerance<A> tolerance, Pack<A, N> a,
+                                                     Pack<A, N> b, int64_t at) {
   Summary<A> summary;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    summary.Merge({!tolerance.Accepts(a[i], b[i]), at + i, tolerance.Measure(a[i], b[i])});
+    summary.Merge({!tolerance.IsClose(a[i], b[i]), at + i, tolerance.Measure(a[i], b[i])});
   }
   return summary;
 }
 
 // For divisors up to 2^126, in two instructions.
-__device__ __forceinline__ float QuickQuotient(float dividend, float divisor) {
+__device__ __forceinline__ float ApproximateQuotient(float dividend, float divisor) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
   return dividend * inverse;
 }
 
-__device__ __forceinline__ double QuickQuotient(double dividend, double divisor) {
+__device__ __forceinline__ double ApproximateQuotient(double dividend, double divisor) {
   return dividend / divisor;
 }
 
 template <typename A>
-struct Tally {
+struct SummaryAccumulator {
   Tolerance<A> tolerance;
-  // NaN for tolerances under which a mismatch is not just a positive excess. Traced ones have not
-  // been checked.
-  A zero_if_usual = tolerance.rtol >= 0 && tolerance.atol >= 0 ? 0 * tolerance.rtol : NAN;
+  // The fast path counts every positive excess as a mismatch, which holds only for valid
+  // tolerances. A traced one may be negative or NaN, and rtol may be infinite. This is then NaN,
+  // which sends every pack to the slow path.
+  A zero_or_nan = tolerance.rtol >= 0 && tolerance.atol >= 0 ? 0 * tolerance.rtol : NAN;
   Summary<A> summary;
 
   // Tolerance::Measure, without its special cases: at memory speed, bf16 leaves no time for them.
   template <int N>
-  __device__ __forceinline__ bool Settle(const Pack<A, N>& a, const Pack<A, N>& b, int64_t at) {
-    A squares = zero_if_usual;  // they also overflow for any error beside a `b` past 2^126
+  __device__ __forceinline__ bool TryFastPath(const Pack<A, N>& a, const Pack<A, N>& b,
+                                              int64_t at) {
+    // The sum is not finite if any value is not. It also overflows for any nonzero error beside a
+    // `b` past 2^126, which is too large for ApproximateQuotient.
+    A squares = zero_or_nan;
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += (a[i] - b[i]) * (a[i] - b[i]);
     if (!IsFinite(squares)) return false;
 
     A error = 0, relative = 0;
-    float mismatches = 0;  // the integer units are the busier ones
+    float mismatches = 0;  // a float, because the integer units are the busier ones
     int worst = -1;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const A gap = std::abs(a[i] - b[i]), excess = tolerance.Excess(gap, b[i]);
+      const A difference = std::abs(a[i] - b[i]), excess = tolerance.Excess(difference, b[i]);
       mismatches += excess > 0 ? 1.f : 0.f;
-      error = fmax(error, gap);
-      relative = fmax(relative, QuickQuotient(gap, std::abs(b[i])));  // drops the NaN of 0 / 0
+      error = fmax(error, difference);
+      relative = fmax(relative,
+                      ApproximateQuotient(difference, std::abs(b[i])));  // drops the NaN of 0 / 0
       worst = excess > summary.largest.excess ? i : worst;
       summary.largest.excess = fmax(summary.largest.excess, excess);
     }
@@ -67,11 +72,11 @@ struct Tally {
   }
 
   template <int N>
-  __device__ __forceinline__ void Take(const Pack<A, N>& a, const Pack<A, N>& b, int64_t at) {
-    Take(SummariseCarefully(tolerance, a, b, at));
+  __device__ __forceinline__ void Add(const Pack<A, N>& a, const Pack<A, N>& b, int64_t at) {
+    Add(SummariseSlowPath(tolerance, a, b, at));
   }
 
-  __device__ __forceinline__ void Take(const Summary<A>& other) { summary.Merge(other); }
+  __device__ __forceinline__ void Add(const Summary<A>& other) { summary.Merge(other); }
 };
 
 template <typename A>
@@ -79,10 +84,11 @@ __device__ __forceinline__ Summary<A> MergeLanes(Summary<A> summary, int lanes) 
 #pragma unroll
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
     const auto other = [&](auto value) { return __shfl_xor_sync(kFullWarp, value, distance); };
-    const Gap<A>& gap = summary.largest;
-    summary.Merge({other(summary.mismatches),
-                   other(summary.worst_at),
-                   {other(gap.error), other(gap.relative), other(gap.excess)}});
+    const Difference<A>& difference = summary.largest;
+    summary.Merge(
+        {other(summary.mismatches),
+         other(summary.worst_at),
+         {other(difference.error), other(difference.relative), other(difference.excess)}});
   }
   return summary;
 }
@@ -102,32 +108,32 @@ __device__ __forceinline__ Summary<A> MergeThreads(Summary<A> summary) {
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kCompareThreads, 3)
     SummariseTiles(const __grid_constant__ Table<kPairs> table, Summary<A>* summaries) {
-  LaunchDependents();
+  LaunchDependents();  // MergeTiles always follows, and waits before it reads the summaries
   const Tile tile = table.TileAt(blockIdx.x);
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
-    Tally<A> tally{table.tolerances.template For<A>(element)};
-    Walk<A, Tally<A>>(tile, element, tally).Run();
-    const Summary<A> summary = MergeThreads(tally.summary);
+    SummaryAccumulator<A> accumulator{table.tolerances.template For<A>(element)};
+    TileReader<A, SummaryAccumulator<A>>(tile, element, accumulator).Run();
+    const Summary<A> summary = MergeThreads(accumulator.summary);
     if (threadIdx.x == 0) summaries[element * gridDim.x + blockIdx.x] = summary;
   }
 }
 
 template <int kPairs>
-struct Reports {
+struct MergeTable {
   Batch batch;
   Stacks stacks;
   int first_tiles[kPairs + 1];
-  Report reports[kPairs];
+  Destination destinations[kPairs];
 };
-static_assert(sizeof(Reports<kManyPairs>) + 64 <= kMaxParameterBytes);
+static_assert(sizeof(MergeTable<kManyPairs>) + 64 <= kMaxParameterBytes);
 
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kCompareThreads)
-    MergeTiles(const __grid_constant__ Reports<kPairs> table, const Summary<A>* summaries) {
+    MergeTiles(const __grid_constant__ MergeTable<kPairs> table, const Summary<A>* summaries) {
   const int begin = table.first_tiles[blockIdx.x], end = table.first_tiles[blockIdx.x + 1];
   const int tiles = table.first_tiles[gridDim.x];
-  const Report& report = table.reports[blockIdx.x];
+  const Destination& destination = table.destinations[blockIdx.x];
   GridDependencyWait();
 #pragma unroll 1
   for (int64_t element = blockIdx.y; element < table.batch.size; element += gridDim.y) {
@@ -137,9 +143,10 @@ __global__ void __launch_bounds__(kCompareThreads)
       summary.Merge(summaries[element * tiles + tile]);
     }
     summary = MergeThreads(summary);
-    for (int64_t slot = threadIdx.x; slot < table.batch.slots; slot += kCompareThreads) {
-      table.stacks.Write(element * table.batch.slots + slot, report,
-                         slot == 0 ? summary : Summary<A>{});
+    for (int64_t partial = threadIdx.x; partial < table.batch.partials;
+         partial += kCompareThreads) {
+      table.stacks.Write(element * table.batch.partials + partial, destination,
+                         partial == 0 ? summary : Summary<A>{});
     }
   }
 }
@@ -155,23 +162,23 @@ void LaunchTable(Stream stream, const CompareParams& params, Table<kPairs>& tabl
   if (room < 1) throw std::invalid_argument("the comparison's workspace is too small");
   table.CutIntoTiles(CeilDiv(steps, std::min(room, CeilDiv(wanted, table.batch.size))));
 
-  Reports<kPairs> reports{table.batch, params.stacks};
-  std::copy_n(table.first_tiles, table.count + 1, reports.first_tiles);
-  std::copy_n(&params.reports[first], table.count, reports.reports);
+  MergeTable<kPairs> merges{table.batch, params.stacks};
+  std::copy_n(table.first_tiles, table.count + 1, merges.first_tiles);
+  std::copy_n(&params.destinations[first], table.count, merges.destinations);
   auto* summaries = static_cast<Summary<A>*>(params.workspace);
   const unsigned rows = GridY(table.batch.size);
   Launch(SummariseTiles<A, kPairs>, {dim3(table.Tiles(), rows), kCompareThreads}, stream, table,
          summaries);
   Launch(MergeTiles<A, kPairs>,
          {.blocks = dim3(table.count, rows), .threads = kCompareThreads, .dependent_launch = true},
-         stream, reports, summaries);
+         stream, merges, summaries);
 }
 
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const CompareParams& params) {
-  VisitArithmetic(params.comparands.arithmetic, [&]<typename A>(A) {
-    ForEachTable(params.comparands,
+  VisitArithmetic(params.inputs.arithmetic, [&]<typename A>(A) {
+    ForEachTable(params.inputs,
                  [&](auto& table, size_t first) { LaunchTable<A>(stream, params, table, first); });
   });
 }

@@ -8,7 +8,8 @@ namespace jaxkern {
 
 constexpr int kCompareThreads = 256;
 constexpr int kPacksInFlight = 4;
-constexpr int kStepPacks = kCompareThreads * kPacksInFlight;  // what a block loads at once
+constexpr int kStepPacks =
+    kCompareThreads * kPacksInFlight;  // a step is what a block loads at once
 
 // A launch copies all of its parameters, so a few pairs get a small table.
 constexpr int kFewPairs = 4;
@@ -72,8 +73,10 @@ struct Table {
 };
 static_assert(sizeof(Table<kManyPairs>) + 64 <= kMaxParameterBytes);
 
-// Packs need one dtype or two floats up to f32, and lines that all start on a pack's boundary.
-inline int PackSize(const Pair& pair, const BroadcastAxes& axes) {
+// Vector loads need one dtype or two floats up to f32, and rows that all start on a pack's
+// boundary. The f64 kernels have them for 64-bit dtypes alone.
+inline int PackSize(const Pair& pair, const BroadcastAxes& axes, DType arithmetic) {
+  if (arithmetic == DType::kF64 && SizeOf(pair.a_type) < 8) return 1;
   const auto is_narrow_float = [](Element type) { return !IsInteger(type) && SizeOf(type) <= 4; };
   const bool typed =
       pair.a_type == pair.b_type || (is_narrow_float(pair.a_type) && is_narrow_float(pair.b_type));
@@ -91,14 +94,14 @@ inline int PackSize(const Pair& pair, const BroadcastAxes& axes) {
 
 // As many pairs as fit, from `first` on.
 template <int kPairs>
-Table<kPairs> FillTable(const Comparands& comparands, size_t first) {
-  Table<kPairs> table{.tolerances = comparands.tolerances, .batch = comparands.batch};
+Table<kPairs> FillTable(const CompareInputs& inputs, size_t first) {
+  Table<kPairs> table{.tolerances = inputs.tolerances, .batch = inputs.batch};
   int layouts = 0;
-  for (size_t index = first; index < comparands.pairs.size() && table.count < kPairs; ++index) {
-    const Pair& pair = comparands.pairs[index];
-    const BroadcastAxes& axes = comparands.axes[index];
-    Entry entry{pair, static_cast<int8_t>(PackSize(pair, axes)), axes.strides[0].a != 0,
-                axes.strides[0].b != 0, -1};
+  for (size_t index = first; index < inputs.pairs.size() && table.count < kPairs; ++index) {
+    const Pair& pair = inputs.pairs[index];
+    const BroadcastAxes& axes = inputs.axes[index];
+    Entry entry{pair, static_cast<int8_t>(PackSize(pair, axes, inputs.arithmetic)),
+                axes.strides[0].a != 0, axes.strides[0].b != 0, -1};
     if (axes.rank > 1) {
       entry.layout = std::find(table.layouts, table.layouts + layouts, axes) - table.layouts;
       if (entry.layout == table.kLayouts) break;
@@ -111,15 +114,14 @@ Table<kPairs> FillTable(const Comparands& comparands, size_t first) {
 
 // Calls launch(table, the number of its first pair) until every pair has been in a table.
 template <typename F>
-void ForEachTable(const Comparands& comparands, const F& launch) {
+void ForEachTable(const CompareInputs& inputs, const F& launch) {
   size_t first = 0;
-  const auto take = [&](auto table) {
+  const auto consume = [&](auto table) {
     launch(table, first);
     first += table.count;
   };
-  while (comparands.pairs.size() - first > kFewPairs)
-    take(FillTable<kManyPairs>(comparands, first));
-  if (first < comparands.pairs.size()) take(FillTable<kFewPairs>(comparands, first));
+  while (inputs.pairs.size() - first > kFewPairs) consume(FillTable<kManyPairs>(inputs, first));
+  if (first < inputs.pairs.size()) consume(FillTable<kFewPairs>(inputs, first));
 }
 
 }  // namespace jaxkern

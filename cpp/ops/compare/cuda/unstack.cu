@@ -5,14 +5,14 @@ namespace jaxkern {
 namespace {
 
 template <int kPairs>
-struct Destinations {
+struct UnstackTable {
   Unstacked results[kPairs];
 };
-static_assert(sizeof(Destinations<kManyPairs>) + sizeof(Stacks) + 64 <= kMaxParameterBytes);
+static_assert(sizeof(UnstackTable<kManyPairs>) + sizeof(Stacks) + 64 <= kMaxParameterBytes);
 
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kWarpSize)
-    Unstack(const __grid_constant__ Destinations<kPairs> table, Stacks stacks, int64_t batch_size) {
+    Unstack(const __grid_constant__ UnstackTable<kPairs> table, Stacks stacks, int64_t batch_size) {
 #pragma unroll 1
   for (int64_t entry = blockIdx.y * kWarpSize + threadIdx.x; entry < batch_size;
        entry += gridDim.y * kWarpSize) {
@@ -25,7 +25,7 @@ void LaunchUnstack(Stream stream, const UnstackParams& params) {
   const unsigned rows = GridY(CeilDiv(params.batch_size, kWarpSize));
   for (size_t first = 0; first < params.results.size(); first += kPairs) {
     const unsigned count = std::min<size_t>(params.results.size() - first, kPairs);
-    Destinations<kPairs> table{};
+    UnstackTable<kPairs> table{};
     std::copy_n(&params.results[first], count, table.results);
     Launch(Unstack<A, kPairs>, {dim3(count, rows), kWarpSize}, stream, table, params.stacks,
            params.batch_size);

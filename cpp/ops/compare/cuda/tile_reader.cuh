@@ -1,11 +1,12 @@
-// Reads a tile and hands its elements to a judge, which has:
+// Loads a tile of a pair and passes its elements to an accumulator, which has these members:
 //
 //   Tolerance<A> tolerance;
-//   bool Settle(Pack<A, N> a, Pack<A, N> b, int64_t at);  // quickly, or not at all
-//   void Take(Pack<A, N> a, Pack<A, N> b, int64_t at);    // the floats that it did not settle
-//   void Take(Summary<A> summary);                        // anything else, already measured
+//   bool TryFastPath(Pack<A, N> a, Pack<A, N> b, int64_t at);  // false if it did not add them
+//   void Add(Pack<A, N> a, Pack<A, N> b, int64_t at);  // floats that the fast path declined
+//   void Add(Summary<A> summary);                      // one element of any dtypes
 //
-// Packs given to Settle lie after all that the thread has seen.
+// `at` is the flat index of a pack's first element. A pack given to TryFastPath has a higher index
+// than any that the thread has added, so the fast path needs no rule for ties.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -15,8 +16,8 @@ namespace jaxkern {
 
 // Where element `at` of the broadcast shape lies in each operand.
 __device__ __noinline__ inline Offsets Locate(const BroadcastAxes& axes, int64_t at) {
-  const int64_t line = at / axes.sizes[0], column = at - line * axes.sizes[0];
-  const Offsets start = axes.LineStart(line);
+  const int64_t row = at / axes.sizes[0], column = at - row * axes.sizes[0];
+  const Offsets start = axes.RowStart(row);
   return {start.a + column * axes.strides[0].a, start.b + column * axes.strides[0].b};
 }
 
@@ -43,20 +44,20 @@ __device__ __noinline__ Summary<A> SummariseBits(Tolerance<A> tolerance, uint64_
                                                  int64_t at) {
   const auto summarise = [&]<typename Value>(Value) -> Summary<A> {
     const Value a = Decode<Value>(a_bits, a_type), b = Decode<Value>(b_bits, b_type);
-    return {!tolerance.Accepts(a, b), at, tolerance.Measure(a, b)};
+    return {!tolerance.IsClose(a, b), at, tolerance.Measure(a, b)};
   };
-  return IsInteger(a_type) && IsInteger(b_type) ? summarise(Whole<A>{}) : summarise(A{});
+  return IsInteger(a_type) && IsInteger(b_type) ? summarise(WideInt<A>{}) : summarise(A{});
 }
 
-template <typename A, typename Judge>
-class Walk {
+template <typename A, typename Accumulator>
+class TileReader {
  public:
-  __device__ Walk(const Tile& tile, int64_t element, Judge& judge)
+  __device__ TileReader(const Tile& tile, int64_t element, Accumulator& accumulator)
       : tile_(tile),
         entry_(tile.entry),
         a_(entry_.pair.a.For(element)),
         b_(entry_.pair.b.For(element)),
-        judge_(judge) {}
+        accumulator_(accumulator) {}
 
   __device__ __forceinline__ void Run() {
     int64_t rest = tile_.begin;
@@ -82,7 +83,7 @@ class Walk {
       }
 #pragma unroll
       for (int k = 0; k < kPacksInFlight; ++k) {
-        if (const int64_t at = first + k * kCompareThreads; at < tile_.end) Take(a[k], b[k], at);
+        if (const int64_t at = first + k * kCompareThreads; at < tile_.end) Add(a[k], b[k], at);
       }
     }
   }
@@ -142,40 +143,42 @@ class Walk {
           bs[k] = Read<N>(b + at[k].b, entry_.b_step);
         }
       }
-      unsigned unsettled = 0;
+      unsigned needs_slow_path = 0;
 #pragma unroll
       for (int k = 0; k < kPacksInFlight; ++k) {
-        if (k * kStride < left && !Settle(as[k], bs[k], first + k * kStride)) unsettled |= 1 << k;
+        if (k * kStride < left && !TryFastPath(as[k], bs[k], first + k * kStride))
+          needs_slow_path |= 1 << k;
       }
       // These are read again: keeping the packs in registers through a call would spill them.
 #pragma unroll 1
-      for (; unsettled; unsettled &= unsettled - 1) {
-        LookCloser<N>(a, b, first + (__ffs(unsettled) - 1) * kStride);
+      for (; needs_slow_path; needs_slow_path &= needs_slow_path - 1) {
+        SlowPath<N>(a, b, first + (__ffs(needs_slow_path) - 1) * kStride);
       }
     }
   }
 
   template <typename TA, typename TB, int N>
-  __device__ __forceinline__ bool Settle(const Pack<TA, N>& a, const Pack<TB, N>& b, int64_t at) {
+  __device__ __forceinline__ bool TryFastPath(const Pack<TA, N>& a, const Pack<TB, N>& b,
+                                              int64_t at) {
     if constexpr (std::is_integral_v<TA>) {
       const uint4 x = BitCast<uint4>(a), y = BitCast<uint4>(b);
       return x.x == y.x && x.y == y.y && x.z == y.z && x.w == y.w;
     } else {
-      return judge_.Settle(Widen(a), Widen(b), at);
+      return accumulator_.TryFastPath(Widen(a), Widen(b), at);
     }
   }
 
   template <int N, typename TA, typename TB>
-  __device__ __forceinline__ void LookCloser(const TA* a, const TB* b, int64_t at) {
+  __device__ __forceinline__ void SlowPath(const TA* a, const TB* b, int64_t at) {
     const Offsets from = OffsetsOf(at);
     if constexpr (std::is_integral_v<TA>) {
 #pragma unroll 1
       for (int i = 0; i < N; ++i) {
-        Take(a[from.a + i * entry_.a_step], b[from.b + i * entry_.b_step], at + i);
+        Add(a[from.a + i * entry_.a_step], b[from.b + i * entry_.b_step], at + i);
       }
     } else {
-      judge_.Take(Widen(Read<N>(a + from.a, entry_.a_step)),
-                  Widen(Read<N>(b + from.b, entry_.b_step)), at);
+      accumulator_.Add(Widen(Read<N>(a + from.a, entry_.a_step)),
+                       Widen(Read<N>(b + from.b, entry_.b_step)), at);
     }
   }
 
@@ -184,15 +187,16 @@ class Walk {
     return step ? LoadPack<N>(from) : Splat<T, N>(*from);
   }
 
-  __device__ __forceinline__ void Take(uint64_t a, uint64_t b, int64_t at) {
-    judge_.Take(SummariseBits(judge_.tolerance, a, entry_.pair.a_type, b, entry_.pair.b_type, at));
+  __device__ __forceinline__ void Add(uint64_t a, uint64_t b, int64_t at) {
+    accumulator_.Add(
+        SummariseBits(accumulator_.tolerance, a, entry_.pair.a_type, b, entry_.pair.b_type, at));
   }
 
   const Tile& tile_;
   const Entry& entry_;
   const char* a_;
   const char* b_;
-  Judge& judge_;
+  Accumulator& accumulator_;
 };
 
 }  // namespace jaxkern
