@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import jax
+import pytest
 
 import jaxkern as jk
 from jaxkern import __main__ as self_check

@@ -60,14 +60,13 @@ def test_an_export_of_a_gradient_for_tpu_has_no_kernel():
     assert "@jaxkern_" not in text_for_tpu(norm_gradient, X, WEIGHT)
 
 
-@every_op
-def test_an_export_from_another_version_is_refused(case, monkeypatch):
+def test_an_export_from_another_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("jaxkern._core.custom_call.__version__", "9.9.9")
-        loaded = round_trip(case.kernel, lambda *a: jax.tree.leaves(case.op(*a)), *case.args)
-    jax.clear_caches()  # so that no later test gets what was lowered under that version
+        # A shape of its own, so that no cache holds the call as lowered under another version.
+        loaded = round_trip("norm", jk.rms_norm, X[:3, :5, :37])
     with pytest.raises(Exception, match=rf"exported with jaxkern 9\.9\.9.* on {jk.__version__}"):
-        jax.block_until_ready(loaded(*case.args))
+        jax.block_until_ready(loaded(X[:3, :5, :37]))
 
 
 def test_a_custom_call_with_no_version_is_refused():

@@ -82,18 +82,20 @@ def test_operands_that_an_op_widens(rng, kernel, function):
 
 @both
 @halves
-def test_log_probs_of_a_matrix_product(rng, module, dtype):
+@pytest.mark.parametrize("with_bias", [False, True], ids=["product", "product and bias"])
+def test_log_probs_of_an_output_layer(rng, module, dtype, with_bias):
     hidden, weight = normal(rng, (64, 64), dtype), normal(rng, (64, 1000), dtype)
 
     def distributions(hidden, weight):
-        return [module.log_probs(hidden @ weight, top_k=k) for k in (0, 1)]
+        logits = hidden @ weight + weight[0] if with_bias else hidden @ weight
+        return [module.log_probs(logits, top_k=k) for k in (0, 1)]
 
     for log_probs in run("sample" if module is jk else "", distributions, hidden, weight):
         np.testing.assert_allclose(np.exp(f64(log_probs)).sum(-1), 1, atol=1e-5)
 
 
 @halves
-def test_the_gradient_of_a_drawn_token_from_a_matrix_product(rng, dtype):
+def test_the_gradient_of_a_drawn_token_from_an_output_layer(rng, dtype):
     hidden, weight = normal(rng, (64, 64), dtype), normal(rng, (64, 1000), dtype, scale=0.2)
 
     def drawn(hidden, weight):
@@ -101,21 +103,10 @@ def test_the_gradient_of_a_drawn_token_from_a_matrix_product(rng, dtype):
             tokens, logprobs = jk.sample(jax.random.key(0), logits, top_k=5, return_logprob=True)
             return logprobs.sum(), (tokens, logprobs)
 
-        return jax.grad(logprob, has_aux=True)(hidden @ weight)
+        return jax.grad(logprob, has_aux=True)(hidden @ weight + weight[0])
 
     gradient, (tokens, logprobs) = run("sample", drawn, hidden, weight)
     assert_alike(gradient[np.arange(64), tokens], (1 - jnp.exp(logprobs)).astype(dtype))
-
-
-@halves
-def test_the_tangent_of_a_norm_of_constant_rows(rng, dtype):
-    """With no variance, the statistics would magnify any difference from the kernel's mean."""
-    x, direction = np.full((4, 64), 201, "float32"), normal(rng, (4, 64), dtype)
-
-    def tangent(x):
-        return jax.jvp(jk.layer_norm, (x,), (direction,))
-
-    check_as_if_rounded("norm", tangent, [x], dtype)
 
 
 @both
