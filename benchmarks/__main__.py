@@ -34,8 +34,9 @@ SECTIONS = {
     "streams": Section("streams"),
     "comparison": Section("comparison"),
     "scaling": Section("scaling"),
-    "sampling.rows": Section("sampling", "other_rows"),
-    "sampling.peers": Section("sampling", "against_peers"),
+    "sampling.rows": Section("sampling", "by_distribution"),
+    "sampling.peers": Section("sampling", "against_plain_jax"),
+    "sampling.flashinfer": Section("sampling", "against_flashinfer", needs=("flashinfer",)),
     "grammar_steps": Section("grammar_steps", needs=(*FILES, "tokenizers")),
     "norm_model": Section("norm_model", needs=("flax", "optax")),
     # These two keep one CPU core busy for minutes.
@@ -79,7 +80,7 @@ def _arguments() -> argparse.Namespace:
         chosen += names or parser.error(f"no section is named {word}")
     if not chosen and not args.load:
         chosen = [name for name, section in SECTIONS.items() if section.by_default]
-    args.named, args.sections = bool(args.sections), list(dict.fromkeys(chosen))
+    args.named, args.sections = args.sections, list(dict.fromkeys(chosen))
     return args
 
 
@@ -113,7 +114,7 @@ def _run(names: list[str], every: list[str], files: dict[str, Path], out: Path) 
     sys.exit(failed)
 
 
-def _run_apart(names: list[str], files: dict[str, Path], out: Path) -> list[str]:
+def _run_in_processes(names: list[str], files: dict[str, Path], out: Path) -> list[str]:
     """Returns the modules that failed.
 
     Each gets a process, so that its crash, or a profiler that it leaves attached, touches no other.
@@ -139,12 +140,12 @@ def main() -> None:
     for name in args.sections:
         if lacking := _lacking(SECTIONS[name], files):
             print(f"Skipping {name}, which needs {' and '.join(lacking)}")
-            failed += [name] * args.named
+            failed += [name] * (name in args.named)
         else:
             names.append(name)
 
     results.add(args.out, {k: v for path in args.load for k, v in results.load(path).items()})
-    failed += _run_apart(names, files, args.out)
+    failed += _run_in_processes(names, files, args.out)
     if importlib.util.find_spec("matplotlib"):
         from benchmarks import plot
 

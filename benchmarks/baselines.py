@@ -1,4 +1,6 @@
-"""The ops as people write them in plain JAX, for XLA to compile."""
+"""The norms, the splice and the merge in plain JAX, for XLA to compile."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -43,18 +45,36 @@ def add_layer_norm(
     return layer_norm(total, weight, bias, axis=axis), total
 
 
-def sample(key: jax.Array, logits: jax.Array, *, top_p: float) -> jax.Array:
-    ranked = jnp.sort(logits, descending=True)
-    mass = jax.nn.softmax(ranked)
-    kept = jnp.cumsum(mass, axis=-1) - mass < top_p
-    cut = jnp.where(kept, ranked, jnp.inf).min(-1, keepdims=True)
-    return jax.random.categorical(key, jnp.where(logits >= cut, logits, -jnp.inf))
-
-
 def splice(hidden: jax.Array, embeddings: jax.Array, start: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(hidden, embeddings, start, axis=1)
 
 
-def merge_embeddings(hidden: jax.Array, embeddings: jax.Array, mask: jax.Array) -> jax.Array:
-    positions = jnp.nonzero(mask, size=len(embeddings), fill_value=max(mask.shape))
-    return hidden.at[positions].set(embeddings, mode="drop")
+def _scatter(
+    hidden: jax.Array, embeddings: jax.Array, mask: jax.Array, *, flatten: bool, unique: bool
+) -> jax.Array:
+    count = len(embeddings)
+    if unique:
+        # Promised unique indices, XLA needs no atomic stores. So each spare embedding gets its own
+        # position past the end.
+        ranks = jnp.where(mask.ravel(), jnp.cumsum(mask) - 1, count)
+        rows = (mask.size + jnp.arange(count)).at[ranks].set(jnp.arange(mask.size), mode="drop")
+    else:
+        rows = jnp.flatnonzero(mask, size=count, fill_value=mask.size)
+    if flatten:
+        target = hidden.reshape(mask.size, -1).at[rows]
+    else:
+        target = hidden.at[jnp.divmod(rows, mask.shape[1])]
+    return target.set(embeddings, mode="drop", unique_indices=unique).reshape(hidden.shape)
+
+
+def _gather(hidden: jax.Array, embeddings: jax.Array, mask: jax.Array) -> jax.Array:
+    ranks = jnp.cumsum(mask).reshape(mask.shape) - 1
+    return jnp.where(mask[..., None], jnp.take(embeddings, ranks, axis=0, mode="clip"), hidden)
+
+
+MERGES = {
+    f"scatter on {indices}{promise}": functools.partial(_scatter, flatten=flatten, unique=unique)
+    for flatten, indices in ((False, "two indices"), (True, "flattened rows"))
+    for unique, promise in ((False, ""), (True, ", unique_indices"))
+} | {"gather and select": _gather}
+"""Ways to write `merge_embeddings` of `[batch, tokens, width]` and `[rows, width]`."""

@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from benchmarks.results import Cell
 from benchmarks.table import Table
 from benchmarks.timing import (
     call_timer,
@@ -47,7 +48,7 @@ def compile_afresh(op: Callable[..., Any], *args: Any) -> tuple[Callable[..., An
     return compiled, statistics.median(times)
 
 
-def on_device(compiled: Callable[..., Any], *args: Any, calls: int = 7) -> tuple[float, int]:
+def device_time(compiled: Callable[..., Any], *args: Any, calls: int = 7) -> tuple[float, int]:
     """Microseconds for which a call keeps the GPU busy, by the profiler, and its launches."""
     jax.block_until_ready(compiled(*args))
     with tempfile.TemporaryDirectory() as folder:
@@ -94,16 +95,26 @@ def trees(rate: float) -> None:
     a, b = checkpoint(), checkpoint()
     moved = 2 * sum(leaf.nbytes for leaf in a)
     title = f"Two equal trees of {len(a)} leaves, {moved / 1e6:.0f} MB together"
-    columns = "op", "compile, ms", "µs a call", "device µs", "launches", "% of copy"
-    table = Table(title, *columns[: None if on_gpu() else 3])
-    for name, op in [("allclose", jk.allclose), ("compare", jk.compare), ("XLA", xla_allclose)]:
-        compiled, milliseconds = compile_afresh(op, a, b)
-        cells: list[str | float] = [milliseconds]
-        cells += slopes(call_timer(compiled, a, b))
-        if on_gpu():
-            busy, launches = on_device(compiled, a, b)
-            cells += [busy, str(launches), 100 * moved / busy / rate]
-        table.row(name, *cells)
+    ops = {"allclose": jk.allclose, "compare": jk.compare, "XLA's allclose": xla_allclose}
+    programs, compiling = zip(*(compile_afresh(op, a, b) for op in ops.values()), strict=True)
+    # These come first, because the profiler may slow later launches.
+    calls = slopes(*(call_timer(program, a, b) for program in programs))
+    columns: dict[str, Sequence[Cell]] = {
+        "from Python, µs": calls,
+        "speed-up from Python": [calls[-1] / call for call in calls],
+    }
+    if on_gpu():
+        busy, launches = zip(*(device_time(program, a, b) for program in programs), strict=True)
+        columns = {
+            "on the device, µs": busy,
+            "speed-up on the device": [busy[-1] / time for time in busy],
+            **columns,
+            "% of copy": [100 * moved / time / rate for time in busy],
+            "launches": [str(count) for count in launches],
+        }
+    table = Table(title, "op", *columns, "compile, ms")
+    for row in zip(ops, *columns.values(), compiling, strict=True):
+        table.row(*row)
 
 
 def main() -> None:

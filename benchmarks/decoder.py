@@ -1,5 +1,6 @@
 """Tokens a second from a 0.5B-shaped decoder, and what a schema adds to a step."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from benchmarks import baselines
+from benchmarks import baselines, plain_samplers, sampling
 from benchmarks.decoder_model import (
     Cache,
     Config,
@@ -22,11 +23,12 @@ from benchmarks.decoder_model import (
     random_weights,
 )
 from benchmarks.table import Table
-from benchmarks.timing import on_gpu
+from benchmarks.timing import on_gpu, random
 
 TOP_P = 0.9
 BATCHES = (1, 32) if on_gpu() else (1,)
-PLAIN, OURS, GUIDED = "plain JAX", "jaxkern", "jaxkern with a schema"
+SORTING, PLAIN = "plain JAX with a sort", "plain JAX"
+OURS, GUIDED = "jaxkern", "jaxkern with a schema"
 
 _PERSON = {
     "name": {"type": "string", "maxLength": 40},
@@ -37,7 +39,8 @@ _PERSON = {
     "tags": {"type": "array", "items": {"type": "string", "maxLength": 16}, "maxItems": 3},
     "about": {"type": "string", "maxLength": 120},
 }
-# Random weights seldom close a string, so each has a limit. No row can end so long a list in a run.
+# Random weights seldom close a string, so each has a maximum length. `minItems` keeps every row
+# generating until the loop ends.
 SCHEMA = {
     "type": "array",
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
@@ -45,17 +48,17 @@ SCHEMA = {
 }
 
 
-def generator(config: Config, ops: Any, steps: int) -> Any:
+def generator(config: Config, norms: Any, sample: Callable[..., jax.Array], steps: int) -> Any:
     """A loop that fills the last `steps` positions of the cache. Its guide may be None."""
 
     def generate(weights: Weights, guide: jk.Guide | None, key: jax.Array, cache: Cache) -> Any:
         def step(carry: Any, inputs: Any) -> Any:
             (tokens, cache, state), (key, position) = carry, inputs
-            logits, cache = decode_step(config, ops, weights, tokens, cache, position)
+            logits, cache = decode_step(config, norms, weights, tokens, cache, position)
             if guide is None:
-                tokens = ops.sample(key, logits, top_p=TOP_P)
+                tokens = sample(key, logits)
             else:
-                tokens = ops.sample(key, logits, top_p=TOP_P, bitmask=guide.bitmask(state))
+                tokens = sample(key, logits, bitmask=guide.bitmask(state))
                 state = guide.advance(state, tokens)
             return (tokens, cache, state), tokens
 
@@ -78,11 +81,15 @@ def guide_for(tokenizer: Path, config: Config) -> jk.Guide:
 def _step_times(
     loops: dict[str, Callable[..., Any]], cache: Cache, rounds: int
 ) -> dict[str, list[float]]:
-    """Microseconds a step in each round. The loops take turns, in an order that alternates."""
+    """Microseconds a step in each round. The loops take turns, in an order that alternates.
+
+    Only the schema's cost needs every round, so the plain JAX programs run in one of three.
+    """
     times: dict[str, list[float]] = {name: [] for name in loops}
     keys = jax.block_until_ready(list(jax.random.split(jax.random.key(0), 1 + rounds)))
     for number, key in enumerate(keys):
-        for name in list(loops)[:: -1 if number % 2 else 1]:
+        names = [name for name in loops if name in (OURS, GUIDED) or number % 3 == 0]
+        for name in names[:: -1 if number % 2 else 1]:
             start = time.perf_counter()
             tokens, state, cache = jax.block_until_ready(loops[name](key, cache))
             times[name].append((time.perf_counter() - start) * 1e6 / len(tokens))
@@ -92,45 +99,60 @@ def _step_times(
 
 
 def main(tokenizer: Path | None = None) -> None:
-    # At batch 32 one pair of loops tells the schema's cost only to about 8 µs, so it takes many.
+    # At batch 32 one pair of loops gives the schema's cost only to about 8 µs, hence many rounds.
     config, steps, rounds = (Config(), 128, 48) if on_gpu() else (Config(2, 64, 4, 2, 256), 8, 4)
     weights = random_weights(config)
     caches = {batch: random_cache(config, batch) for batch in BATCHES}
 
-    def compiled(batch: int, ops: Any, guide: jk.Guide | None = None) -> Callable[..., Any]:
+    our_sampler = functools.partial(jk.sample, top_p=TOP_P)
+    candidates = plain_samplers.candidates(0, TOP_P)
+
+    def compiled(batch: int, norms: Any, sample: Any, guide: jk.Guide | None = None) -> Any:
         arguments = weights, guide, jax.random.key(0), caches[batch]
-        loop = generator(config, ops, steps).lower(*arguments).compile()
+        loop = generator(config, norms, sample, steps).lower(*arguments).compile()
         return lambda key, cache: loop(weights, guide, key, cache)
 
-    with ThreadPoolExecutor(3 * len(BATCHES)) as pool:
-        loops = {batch: {OURS: pool.submit(compiled, batch, jk)} for batch in BATCHES}
-        guide = guide_for(tokenizer, config) if tokenizer else None
-        for batch, of_batch in loops.items():
-            # The others wait, and so reuse its autotuned products. Tuned apart, they could differ
-            # by more than the schema costs.
-            of_batch[OURS].result()
-            of_batch[PLAIN] = pool.submit(compiled, batch, baselines)
-            if guide is not None:
-                of_batch[GUIDED] = pool.submit(compiled, batch, jk, guide)
+    def sampler_timer(batch: int, name: str) -> sampling.Measure:
+        logits = 3 * random((batch, config.vocabulary), jnp.float32)
+        return sampling.timer(candidates[name], {"logits": logits}, unroll=2)
 
-    title = f"Top-p {TOP_P}, the mean of {rounds} loops of {steps} steps, {config}"
-    table = Table(title, "program", "batch", "tokens a second", "µs a step", "speed-up")
+    # jaxkern's programs compile first, and the others reuse their autotuned matrix products. Tuned
+    # apart, two programs could differ by more than the schema costs.
+    with ThreadPoolExecutor() as pool:
+        loops = {b: {OURS: pool.submit(compiled, b, jk, our_sampler)} for b in BATCHES}
+        timers = {b: {n: pool.submit(sampler_timer, b, n) for n in candidates} for b in BATCHES}
+        guide = guide_for(tokenizer, config) if tokenizer else None
+    fastest = {b: min(candidates, key=lambda name: timers[b][name].result()()) for b in BATCHES}
+    with ThreadPoolExecutor() as pool:
+        for batch, of_batch in loops.items():
+            sorting = plain_samplers.by_sorting(0, TOP_P)
+            of_batch[SORTING] = pool.submit(compiled, batch, baselines, sorting)
+            of_batch[PLAIN] = pool.submit(compiled, batch, baselines, candidates[fastest[batch]])
+            if guide is not None:
+                of_batch[GUIDED] = pool.submit(compiled, batch, jk, our_sampler, guide)
+
+    chosen = "; ".join(f"{name} at batch {batch}" for batch, name in fastest.items())
+    table = Table(
+        f"Top-p {TOP_P}, loops of {steps} steps, {config}. Plain JAX samples by {chosen}",
+        *("program", "batch", "tokens a second", "µs a step"),
+        *("speed-up", "speed-up over the sort"),
+    )
     added = {}
     for batch, of_batch in loops.items():
-        ready = {
-            name: of_batch[name].result() for name in (PLAIN, OURS, GUIDED) if name in of_batch
-        }
+        order = [name for name in (SORTING, PLAIN, OURS, GUIDED) if name in of_batch]
+        ready = {name: of_batch[name].result() for name in order}
         times = _step_times(ready, caches[batch], rounds)
-        # If the GPU changes pace during the run, medians can fall on either side of that.
+        # If the GPU's clock changes during the run, two medians can fall on either side of it.
         means = {name: statistics.mean(found) for name, found in times.items()}
         for name, step in means.items():
-            table.row(name, str(batch), batch * 1e6 / step, step, means[PLAIN] / step)
+            speed_ups = means[PLAIN] / step, means[SORTING] / step
+            table.row(name, str(batch), batch * 1e6 / step, step, *speed_ups)
         if guide is not None:
             added[batch] = np.subtract(times[GUIDED], times[OURS])
     if guide is None:
         print("\nThe schema's rows need a tokenizer in --data")
         return
-    columns = "batch", "mean", "median", "lower quartile", "upper quartile", "least", "most"
+    columns = "batch", "mean", "median", "lower quartile", "upper quartile"
     table = Table("Microseconds that the schema adds to a step, between paired loops", *columns)
     for batch, differences in added.items():
-        table.row(str(batch), differences.mean(), *np.percentile(differences, [50, 25, 75, 0, 100]))
+        table.row(str(batch), differences.mean(), *np.percentile(differences, [50, 25, 75]))

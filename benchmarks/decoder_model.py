@@ -34,7 +34,7 @@ def _normal(key: jax.Array, shape: tuple[int, ...], mean: float, deviation: floa
 
 
 def random_weights(config: Config) -> Weights:
-    """Scaled so that the logits have a deviation of about 3."""
+    """Scaled so that the logits have a standard deviation of about 3."""
     keys = iter(jax.random.split(jax.random.key(0), 7 * config.layers + 2))
     width, qkv_width = config.width, config.width + 2 * config.kv_heads * config.head_width
 
@@ -71,8 +71,8 @@ def _rotate(x: jax.Array, position: jax.Array) -> jax.Array:
     angles = position * 1e6 ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x.dtype)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)
 
 
 def _attend(config: Config, qkv: jax.Array, cached: Any, position: jax.Array) -> Any:
@@ -85,8 +85,8 @@ def _attend(config: Config, qkv: jax.Array, cached: Any, position: jax.Array) ->
     groups = _rotate(query, position).reshape(len(qkv), config.kv_heads, -1, config.head_width)
     scores = jnp.einsum("bkgd,bktd->bkgt", groups, keys).astype(jnp.float32)
     visible = jnp.arange(config.positions) <= position
-    shares = jax.nn.softmax(scores * config.head_width**-0.5, where=visible).astype(values.dtype)
-    mixed = jnp.einsum("bkgt,bktd->bkgd", shares, values)
+    attention = jax.nn.softmax(scores * config.head_width**-0.5, where=visible).astype(values.dtype)
+    mixed = jnp.einsum("bkgt,bktd->bkgd", attention, values)
     return mixed.reshape(len(qkv), config.width), (keys, values)
 
 

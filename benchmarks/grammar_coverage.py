@@ -1,4 +1,4 @@
-"""How many real schemas are judged rightly, and how long they take to reach the device."""
+"""How many real schemas accept just their valid instances, and how long they take to compile."""
 
 import collections
 import time
@@ -13,7 +13,7 @@ from benchmarks.table import Table
 
 
 def main(schemas: Path, tokenizer: Path) -> None:
-    """Also prints the name and the fault of each schema that does not pass."""
+    """Also prints the name and the error of each schema that does not pass."""
     encoder = tokenizer_at(tokenizer)
     start = time.perf_counter()
     vocab = vocabulary_of(encoder)

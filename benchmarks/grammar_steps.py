@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from benchmarks import plain_samplers, sampling
 from benchmarks.grammar_data import examples, tokenizer_at, vocabulary_of
 from benchmarks.table import Table
 from benchmarks.timing import in_threads, loop_timer, on_gpu, random
@@ -17,7 +18,7 @@ from benchmarks.timing import in_threads, loop_timer, on_gpu, random
 LOGITS = 151_936
 BATCHES = (1, 32, 256) if on_gpu() else (1, 32)
 EVERY = 6  # One schema in this many is used.
-WINDOW = 8  # Steps in a row of one instance.
+WINDOW = 8  # Consecutive steps of one instance.
 TOP_K, TOP_P = 50, 0.9
 Step = Callable[..., tuple[jk.GuideState, Any]]
 Measure = Callable[[], float]
@@ -44,20 +45,20 @@ def instances_of(schemas: Path, tokenizer: Any) -> tuple[list[Any], list[list[in
 
 
 def windows_of(guide: jk.Guide, instances: list[list[int]], count: int, batch: int) -> list[Any]:
-    """For each window, rows that stand at random steps of all the instances, and their tokens."""
+    """`count` batches of states at random steps of the instances, each with its next tokens."""
     lengths = np.array([len(instance) for instance in instances])
     padded = np.stack([np.pad(ids, (0, lengths.max() - len(ids))) for ids in instances])
     places = np.argwhere(np.arange(lengths.max()) <= lengths[:, None] - WINDOW)
     slots, starts = np.random.default_rng(0).choice(places, (count, batch)).transpose(2, 0, 1)
 
     @jax.jit
-    def catch_up(guide: jk.Guide, padded: jax.Array) -> jk.GuideState:
+    def advance_to_starts(guide: jk.Guide, padded: jax.Array) -> jk.GuideState:
         def step(index: jax.Array, state: jk.GuideState) -> jk.GuideState:
             return guide.advance(state, padded[slots, index], where=index < starts)
 
         return jax.lax.fori_loop(0, starts.max(), step, guide.start(slots))
 
-    states = jax.device_get(catch_up(guide, padded))
+    states = jax.device_get(advance_to_starts(guide, padded))
     assert not states.done.any()
     tokens = padded[slots[..., None], starts[..., None] + np.arange(WINDOW)].astype(np.int32)
     return jax.device_put(
@@ -106,17 +107,14 @@ def host_callback(logits: jax.Array, bitmask: np.ndarray) -> Measure:
 
 
 def xla_sampler(logits: jax.Array, bitmask: jax.Array) -> Measure:
-    """A ready mask, then top-k and top-p in plain JAX."""
+    """A ready mask, then the fastest way to top-k and top-p in plain JAX."""
 
-    def step(total: jax.Array, key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
-        top, ids = jax.lax.top_k(jk.reference.apply_token_bitmask(logits, bitmask), TOP_K)
-        mass = jax.nn.softmax(top)
-        kept = jnp.where(jnp.cumsum(mass, axis=-1) - mass < TOP_P, top, -jnp.inf)
-        drawn = jnp.take_along_axis(ids, jax.random.categorical(key, kept)[:, None], axis=-1)
-        return total + drawn[:, 0]  # The sum keeps every step in use.
+    def compiled(sample: plain_samplers.Sampler) -> Measure:
+        arguments = {"logits": logits, "bitmask": bitmask}
+        return sampling.timer(sampling.with_bitmask(sample), arguments, splits_key=False, unroll=4)
 
-    tokens = jnp.zeros(len(logits), jnp.int32)
-    return looped(step, tokens, jax.random.key(0), logits, bitmask, unroll=4)
+    measures = in_threads(compiled, plain_samplers.candidates(TOP_K, TOP_P).values())
+    return lambda: min(measure() for measure in measures)
 
 
 def main(schemas: Path, tokenizer: Path) -> None:
@@ -142,5 +140,5 @@ def main(schemas: Path, tokenizer: Path) -> None:
         *("bitmask + sample + advance", "XLA, ready mask", "Ratio"),
     )
     for batch, measures in zip(BATCHES, in_threads(compiled, BATCHES), strict=True):
-        masking, callback, sampling, xla = (measure() for measure in measures)
-        table.row(str(batch), masking, callback, callback / masking, sampling, xla, xla / sampling)
+        masking, callback, ours, xla = (measure() for measure in measures)
+        table.row(str(batch), masking, callback, callback / masking, ours, xla, xla / ours)

@@ -22,7 +22,7 @@ from benchmarks.grammar_data import examples, tokenizer_at, vocabulary_of
 from benchmarks.table import Table
 
 MAX_BUDGET = 16_384
-# Tokens to spare over the least budget that starts, for the rows of one schema and vocabulary.
+# Each schema generates one row for each of these: tokens beyond the smallest budget that it takes.
 SPARE = np.array([0, 8, 96])
 
 
@@ -69,7 +69,7 @@ def validator_class(base: Any, exact: bool) -> Any:
     return jsonschema.validators.extend(base, keywords, type_checker=checker)
 
 
-def fault_in(text: bytes, schema: Any) -> str | None:
+def error_in(text: bytes, schema: Any) -> str | None:
     """Validates with exact decimals and again with floats. No key of the schema may repeat."""
     document = json.dumps(schema)
     base = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
@@ -91,8 +91,8 @@ def fault_in(text: bytes, schema: Any) -> str | None:
         formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
         validator = validator_class(base, number is not float)(parsed, format_checker=formats)
         with decimal.localcontext(prec=5000):
-            for fault in validator.iter_errors(value):
-                return fault.message
+            for error in validator.iter_errors(value):
+                return error.message
     return None
 
 
@@ -146,9 +146,9 @@ def main(schemas: Path, tokenizer: Path) -> None:
                 if status != jk.Status.FINISHED or len(tokens) > budget:
                     count["Cut off or stuck"] += 1
                     print(f"{example.name}: {jk.Status(status).name} after {text!r}")
-                elif fault := fault_in(text, example.schema):
+                elif error := error_in(text, example.schema):
                     count["Invalid"] += 1
-                    print(f"{example.name}: {fault[:200]} in {text!r}")
+                    print(f"{example.name}: {error[:200]} in {text!r}")
 
     columns = ["Generations", "Tokens", "Invalid", "Cut off or stuck"]
     table = Table("Random logits", "Vocabulary", *columns)

@@ -1,6 +1,7 @@
 """The norms against their peers and a device copy."""
 
 import functools
+import itertools
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import jaxkern as jk
 from benchmarks import baselines, norm_peers
 from benchmarks.norm_cases import Case, Prepared, prepare
 from benchmarks.norm_peers import Peer
+from benchmarks.results import ratio
 from benchmarks.table import Table
 from benchmarks.timing import copy_rate, in_threads, large_size, loop_timer, on_gpu, slopes
 
@@ -40,22 +42,33 @@ def _unless_refused(peer: Peer, case: Case) -> Prepared | None:
 
 
 def compare(title: str, cases: Sequence[Case], peers: Mapping[str, Peer]) -> dict[Case, float]:
-    """Prints a table, and returns each case's speed-up over its best peer."""
+    """Prints each peer's times and a summary. Returns the speed-ups over the fastest peers."""
     rate = copy_rate()
     # One library at a time, so that Liger's first calls do not disturb XLA's autotuning.
     columns = [in_threads(lambda case: prepare(getattr(jk, case.op), case), cases)]
     columns += [in_threads(functools.partial(_unless_refused, p), cases) for p in peers.values()]
 
-    title = f"{title}, {large_size()} elements; a copy moves {rate / 1e3:.0f} GB/s"
+    heading = f"{title}, {large_size()} elements; a copy moves {rate / 1e3:.0f} GB/s"
     names = [f"{name} µs" for name in peers]
-    table = Table(title, "op", "shape", "µs", *names, "speed-up over the best", "% of copy")
-    speed_ups = {}
+    table = Table(heading, "op", "shape", "µs", *names, "speed-up over the best", "% of copy")
+    speed_ups: dict[Case, float] = {}
+    summary: dict[str, list[str]] = {}
     for case, *row in zip(cases, *columns, strict=True):
         ours, *others = slopes(*(prepared() for prepared in row if prepared))
-        speed_ups[case] = min(others) / ours
-        cells = [others.pop(0) if prepared else "" for prepared in row[1:]]
+        times = dict(zip(itertools.compress(peers, row[1:]), others, strict=True))
+        best = min(times, key=times.__getitem__)
+        speed_ups[case] = times[best] / ours
         share = 100 * case.least_traffic() / ours / rate
+        cells = [times.get(name, "") for name in peers]
         table.row(case.op, str(list(case.shape)), ours, *cells, speed_ups[case], share)
+        width = str(case.shape[1]) if len(case.shape) == 2 else f"axis 1 of {list(case.shape)}"
+        peer = "" if best.startswith("XLA") else f" {best}"
+        summary.setdefault(width, []).append(f"{share:.0f}%, {ratio(speed_ups[case])}{peer}")
+
+    ops = dict.fromkeys(case.op for case in cases)
+    table = Table("% of copy, and the speed-up over the fastest peer", f"{title}, width", *ops)
+    for width, cells in summary.items():
+        table.row(width, *cells)
     return speed_ups
 
 

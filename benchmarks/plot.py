@@ -11,17 +11,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
-from benchmarks.results import Record, Results
+from benchmarks.results import Record, Results, ratio
 
 OURS, COPY = "jaxkern", "device copy"
 STYLES = {
     OURS: {"color": "#0072b2", "marker": "o", "markersize": 4.5, "zorder": 4},
     # Larger and hollow, so that it shows where it ties with ours.
     "XLA": {"color": "#d55e00", "marker": "s", "markersize": 6.5, "mfc": "white", "zorder": 3},
+    "sort": {"color": "#999999", "marker": "x", "markersize": 5},
     "Liger": {"color": "#009e73", "marker": "^", "markersize": 4.5},
     "tokamax": {"color": "#cc79a7", "marker": "v", "markersize": 4.5},
     "FlashInfer": {"color": "#e6b400", "marker": "D", "markersize": 4.5},
 }
+LABELS = {"XLA": "XLA, the fastest plain JAX", "sort": "a sort, as in model libraries"}
 COPY_LINE = {"color": "#444444", "linestyle": "--", "linewidth": 1}
 THEME = {
     "font.size": 9,
@@ -71,10 +73,12 @@ def _norms(direction: str, cases: list[Case], strip: SubFigure) -> None:
         own = [case for case in cases if case.labels[0] == op]
         widths = [_width(case.labels[1]) for case in own]
         joined = len(widths) - widths.count("inner")  # an inner axis is not a further width
-        for library, style in STYLES.items():
-            shares = [case.share(library) for case in own]
-            axes.plot(range(joined), shares[:joined], linewidth=1.3, **style)
-            axes.plot(range(joined, len(own)), shares[joined:], **style)
+        fastest = [min(case.times.keys() - {OURS}, key=case.times.__getitem__) for case in own]
+        for libraries, color in ((fastest, "#999999"), ([OURS] * len(own), STYLES[OURS]["color"])):
+            shares = [case.share(library) for case, library in zip(own, libraries, strict=True)]
+            axes.plot(range(joined), shares[:joined], linewidth=1.3, color=color)
+            for place, library in enumerate(libraries):
+                axes.plot(place, shares[place], **STYLES[library])
         axes.axhline(100, **COPY_LINE)
         axes.set_xticks(range(len(own)), widths, rotation=45, fontsize=8)
         axes.set(title=f"{op}, {direction}", yticks=range(0, 101, 25))
@@ -97,6 +101,12 @@ def _streams(cases: list[Case], axes: Axes) -> None:
     axes.grid()
 
 
+def _with_flashinfer(cases: list[Case], records: list[Record]) -> list[Case]:
+    """Adds the times of rows of settings, batch, ours and FlashInfer's."""
+    found = {tuple(row[:2]): {"FlashInfer": row[3]} for table in records for row in table["rows"]}
+    return [case._replace(times=case.times | found.get(tuple(case.labels), {})) for case in cases]
+
+
 def _sampling(cases: list[Case], axes: Axes) -> None:
     rows = range(len(cases))
     for library, style in STYLES.items():
@@ -113,16 +123,28 @@ def _sampling(cases: list[Case], axes: Axes) -> None:
 
 
 def _decoder(record: Record, axes: Axes) -> None:
-    names, batches, rates, _, speed_ups = zip(*record["rows"], strict=True)
-    colors = [STYLES[OURS if OURS in name else "XLA"]["color"] for name in names]
-    bars = axes.barh(range(len(names)), speed_ups, color=colors, height=0.7)
-    axes.bar_label(bars, [f"{rate:,.0f}" for rate in rates], padding=2)
-    labels = [
-        f"{name.replace(f'{OURS} with a', '+')}, batch {batch}"
-        for name, batch in zip(names, batches, strict=True)
-    ]
-    _name_rows(axes, labels)
-    axes.set(title="Decoder, tokens/s", xlabel="over plain JAX", xlim=(0, 1.5 * max(speed_ups)))
+    names, batches, _, _, speed_ups, _ = zip(*record["rows"], strict=True)
+    libraries = [OURS if OURS in name else "sort" if "sort" in name else "XLA" for name in names]
+    colors = [STYLES[library]["color"] for library in libraries]
+    axes.bar_label(axes.barh(range(len(names)), speed_ups, 0.7, color=colors), fmt=ratio, padding=2)
+    _name_rows(axes, [f"{name}, batch {batch}" for name, batch in zip(names, batches, strict=True)])
+    axes.set(title="A 0.5B decoder with top-p", xlabel="speed-up over the fastest plain JAX")
+    axes.set_xlim(0, 1.25 * max(speed_ups))
+
+
+def _trees(record: Record, axes: Axes) -> None:
+    bars = {
+        f"{row[0]}, {column.removeprefix('speed-up ')}": cell
+        for row in record["rows"][:-1]  # the last is XLA's
+        for column, cell in zip(record["columns"], row, strict=True)
+        if column.startswith("speed-up")
+    }
+    drawn = axes.barh(range(len(bars)), list(bars.values()), 0.6, color=STYLES[OURS]["color"])
+    axes.bar_label(drawn, fmt=ratio, padding=2)
+    axes.axvline(1, color=STYLES["XLA"]["color"], linewidth=1, zorder=0.5)
+    _name_rows(axes, list(bars))
+    axes.set(title="Two trees of 300 leaves", xlabel="speed-up over XLA's allclose")
+    axes.set_xlim(0, 1.25 * max(1, *bars.values()))
 
 
 def _side_by_side(panels: list[Callable[[Axes], None]], strip: SubFigure) -> None:
@@ -138,30 +160,45 @@ def draw(results: Results, path: Path) -> None:
         for direction in ("forward", "backward")
         if (found := cases.get(f"norms.{direction}"))
     ]
-    panels = []
+    times, speed_ups = [], []
     if found := cases.get("streams", []) + cases.get("comparison", []):
-        panels.append(partial(_streams, found))
+        times.append(partial(_streams, found))
     if found := cases.get("sampling.peers"):
-        panels.append(partial(_sampling, found))
+        cases["sampling.peers"] = _with_flashinfer(found, results.get("sampling.flashinfer", []))
+        times.append(partial(_sampling, cases["sampling.peers"]))
+    for record in results.get("comparison", []):
+        if "speed-up from Python" in record["columns"]:
+            speed_ups.append(partial(_trees, record))
     if "decoder" in results:
-        panels.append(partial(_decoder, results["decoder"][0]))
-    if panels:
-        strips.append((2.6, partial(_side_by_side, panels)))
+        speed_ups.append(partial(_decoder, results["decoder"][0]))
+    for height, panels in ((2.6, times), (2.0, speed_ups)):
+        if panels:
+            strips.append((height, partial(_side_by_side, panels)))
     if not strips:
         return
 
     heights = [height for height, _ in strips]
     timed = {library for found in cases.values() for case in found for library in case.times}
     machines = dict.fromkeys(record["machine"] for found in results.values() for record in found)
-    keys = [Line2D([], [], label=name, ls="", **STYLES[name]) for name in STYLES if name in timed]
+    keys = [
+        Line2D([], [], label=LABELS.get(name, name), ls="", **style)
+        for name, style in STYLES.items()
+        if name in timed
+    ]
     keys.append(Line2D([], [], label=COPY, **COPY_LINE))
     with matplotlib.rc_context(THEME):
         figure = Figure((10, sum(heights) + 0.6), layout="constrained")
         places = figure.subfigures(len(strips), height_ratios=heights, squeeze=False)[:, 0]
         for (_, strip), place in zip(strips, places, strict=True):
             strip(place)
-        title = f"{'; '.join(machines)}. The norms are bf16, by width"
+        title = f"{'; '.join(machines)}. The norms are bf16, beside the fastest peer at each width"
         figure.legend(
-            handles=keys, loc="outside upper center", ncols=len(keys), title=title, frameon=False
+            handles=keys,
+            loc="outside upper center",
+            ncols=len(keys),
+            title=title,
+            frameon=False,
+            columnspacing=1,
+            handletextpad=0.3,
         )
         figure.savefig(path, dpi=170)

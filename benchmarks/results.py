@@ -46,9 +46,14 @@ def heading(record: Record) -> str:
 
 
 def line(cells: Iterable[Cell]) -> str:
-    texts = [cell if isinstance(cell, str) else _three_figures(cell) for cell in cells]
+    texts = [cell if isinstance(cell, str) else figure(cell) for cell in cells]
     return f"| {' | '.join(texts)} |"
 
 
-def _three_figures(value: float) -> str:
+def ratio(value: float) -> str:
+    return f"{figure(value)}\N{MULTIPLICATION SIGN}"
+
+
+def figure(value: float) -> str:
+    """To about three significant digits."""
     return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"

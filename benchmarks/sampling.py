@@ -1,8 +1,7 @@
-"""The sampler against XLA and, if it is installed, FlashInfer."""
+"""The sampler against plain JAX and FlashInfer, and on logits that could slow it."""
 
-import importlib.util
+import functools
 import itertools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,45 +10,50 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from benchmarks import plain_samplers
+from benchmarks.plain_samplers import Sampler
+from benchmarks.results import figure, ratio
 from benchmarks.table import Table
 from benchmarks.timing import call_timer, copy_rate, in_threads, loop_timer, on_gpu, random, slopes
 
 VOCABULARY = 151_936
 BATCHES = (1, 32, 256) if on_gpu() else (1, 32)
-CUTS = {"top-k 50, top-p 0.9": (50, 0.9), "top-p 0.9": (0, 0.9)}
-FILTERS = CUTS | {"no filter": (0, 1.0)}
+FILTERED = {"top-k 50, top-p 0.9": (50, 0.9), "top-p 0.9": (0, 0.9)}
+SETTINGS = FILTERED | {"no filter": (0, 1.0)}
+GREEDY, OURS, SORT = "greedy", "jaxkern", "sort"
 
-
-def _categorical(key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
-    return jax.random.categorical(key, jk.reference.apply_token_bitmask(logits, bitmask))
-
-
-def _argmax(key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
-    return jnp.argmax(jk.reference.apply_token_bitmask(logits, bitmask), -1)
-
-
-def _greedy(key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
-    return jk.sample(key, logits, bitmask=bitmask, temperature=0)
+Measure = Callable[..., float]
+"""Gives microseconds a step. Its keywords replace the sampler's arguments of those names."""
 
 
 def timer(
-    sample: Callable[..., jax.Array], arguments: dict[str, jax.Array], spend: float = 0.15
-) -> Callable[..., float]:
+    sample: Callable[..., jax.Array],
+    arguments: dict[str, jax.Array],
+    *,
+    splits_key: bool = True,
+    unroll: int = 8,
+    spend: float = 0.15,
+) -> Measure:
     """Times steps of a loop that each make a key of their own, as a decoder's do."""
+    sample = jax.jit(sample)  # so that it is traced once for all the steps
 
     def step(key: jax.Array, arguments: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        if sample in (_argmax, _greedy):
-            return key, sample(key, **arguments)
-        key, own = jax.random.split(key)
+        key, own = jax.random.split(key) if splits_key else (key, key)
         return key, sample(own, **arguments)
 
     key = jax.random.key(0)
     if not on_gpu():  # there XLA drops the barriers, and hoists work out of a loop
         compiled = jax.jit(step).lower(key, arguments).compile()
         return lambda **changed: slopes(call_timer(compiled, key, arguments | changed))[0]
-    unroll = 1 if sample is jk.reference.sample else 8
     measure = loop_timer(step, key, arguments, unroll=unroll, spend=spend)
     return lambda **changed: measure(key, arguments | changed)
+
+
+def with_bitmask(sample: Sampler) -> Callable[..., jax.Array]:
+    def masked(key: jax.Array, logits: jax.Array, bitmask: jax.Array) -> jax.Array:
+        return sample(key, jk.reference.apply_token_bitmask(logits, bitmask))
+
+    return masked
 
 
 def bitmask(shape: tuple[int, int], density: float) -> jax.Array:
@@ -69,6 +73,55 @@ def per_row(batch: int, top_k: int, top_p: float) -> dict[str, jax.Array]:
         "top_k": jnp.full(batch, top_k, jnp.int32),
         "top_p": jnp.full(batch, top_p, jnp.float32),
     }
+
+
+def _programs(settings: str, batch: int) -> dict[str, Callable[[], Measure]]:
+    """jaxkern's sampler and the plain ones. Calling one compiles it."""
+    arguments = inputs((batch, VOCABULARY))
+    if settings == GREEDY:
+        samplers = {
+            OURS: functools.partial(jk.sample, temperature=0),
+            "argmax": with_bitmask(lambda _, logits: logits.argmax(-1)),
+        }
+        return {
+            name: functools.partial(timer, sample, arguments, splits_key=False)
+            for name, sample in samplers.items()
+        }
+    plain, traced, unroll = plain_samplers.candidates(*SETTINGS[settings]), {}, 8
+    if settings in FILTERED:
+        plain[SORT] = plain_samplers.by_sorting(*FILTERED[settings])
+        traced, unroll = per_row(batch, *FILTERED[settings]), 2
+    return {OURS: functools.partial(timer, jk.sample, arguments | traced)} | {
+        name: functools.partial(timer, with_bitmask(sample), arguments, unroll=unroll)
+        for name, sample in plain.items()
+    }
+
+
+def against_plain_jax() -> None:
+    cases = list(itertools.product([*SETTINGS, GREEDY], BATCHES))
+    programs = [(case, *program) for case in cases for program in _programs(*case).items()]
+    measures = in_threads(lambda program: program[-1](), programs)
+    rate = copy_rate()
+    times: dict[tuple[str, int], dict[str, float]] = {case: {} for case in cases}
+    for (case, name, _), measure in zip(programs, measures, strict=True):
+        times[case][name] = measure()
+
+    table = Table(
+        f"{VOCABULARY} f32 logits and a bitmask, a step of a loop",
+        *("settings", "batch", "µs", "XLA µs", "speed-up", "% of copy", "the fastest plain JAX"),
+        *("sort µs", "speed-up over the sort"),
+    )
+    for (settings, batch), plain in times.items():
+        ours, best = plain.pop(OURS), min(plain, key=plain.__getitem__)
+        share = 100 * 4 * batch * VOCABULARY / ours / rate
+        sort = [plain[SORT], plain[SORT] / ours] if SORT in plain else ["", ""]
+        table.row(settings, str(batch), ours, plain[best], plain[best] / ours, share, best, *sort)
+
+    columns = [f"batch {batch}" for batch in BATCHES]
+    table = Table("Each way to sample in plain JAX, µs a step", "settings", "plain JAX", *columns)
+    for settings in SETTINGS:
+        for name in times[settings, BATCHES[0]]:
+            table.row(settings, name, *(times[settings, batch][name] for batch in BATCHES))
 
 
 def flashinfer_time(logits: jax.Array, top_k: int, top_p: float) -> float:
@@ -93,51 +146,19 @@ def flashinfer_time(logits: jax.Array, top_k: int, top_p: float) -> float:
     return sum(event.self_device_time_total for event in profile.key_averages()) / calls
 
 
-def _flashinfer_cell(logits: jax.Array, settings: str) -> float | str:
-    if settings not in CUTS:
-        return ""
-    try:
-        return flashinfer_time(logits, *CUTS[settings])
-    except Exception:  # the other figures still stand
-        traceback.print_exc()
-        return ""
+def against_flashinfer() -> None:
+    cases = list(itertools.product(FILTERED, BATCHES))
+    measures = in_threads(lambda case: _programs(*case)[OURS](), cases)
+    # Ours come first, because the profiler that times FlashInfer may slow later launches.
+    times = [measure() for measure in measures]
+    columns = "settings", "batch", "µs", "FlashInfer µs", "speed-up"
+    table = Table(f"{VOCABULARY} f32 logits, against FlashInfer's kernels", *columns)
+    for (settings, batch), ours in zip(cases, times, strict=True):
+        theirs = flashinfer_time(inputs((batch, VOCABULARY))["logits"], *FILTERED[settings])
+        table.row(settings, str(batch), ours, theirs, theirs / ours)
 
 
-def against_peers() -> None:
-    """XLA sorts for top-k and top-p, and otherwise uses `categorical` or `argmax`."""
-    plain = {batch: inputs((batch, VOCABULARY)) for batch in BATCHES}
-    pairs = {
-        "cut": (jk.sample, jk.reference.sample),
-        "no filter": (jk.sample, _categorical),
-        "greedy": (_greedy, _argmax),
-    }
-
-    def compiled(program: tuple[str, int, int]) -> Callable[..., float]:
-        kind, batch, side = program
-        settings = per_row(batch, 0, 1) if kind == "cut" else {}
-        return timer(pairs[kind][side], plain[batch] | settings)
-
-    programs = list(itertools.product(pairs, BATCHES, range(2)))
-    timers = dict(zip(programs, in_threads(compiled, programs), strict=True))
-    rate, times = copy_rate(), {}
-    for name, batch in itertools.product([*CUTS, "no filter", "greedy"], BATCHES):
-        kind, settings = ("cut", per_row(batch, *CUTS[name])) if name in CUTS else (name, {})
-        times[name, batch] = [timers[kind, batch, side](**settings) for side in range(2)]
-
-    # FlashInfer comes last, because the profiler that times it may slow later launches.
-    peers = ["XLA"] + ["FlashInfer"] * bool(on_gpu() and importlib.util.find_spec("flashinfer"))
-    columns = [column for peer in peers for column in (f"{peer} µs", f"speed-up over {peer}")]
-    title = f"{VOCABULARY} f32 logits and a bitmask, a step of a loop"
-    table = Table(title, "settings", "batch", "µs", *columns, "% of copy")
-    for (name, batch), (ours, xla) in times.items():
-        logits, cells = plain[batch]["logits"], [xla, xla / ours]
-        if "FlashInfer" in peers:
-            time = _flashinfer_cell(logits, name)
-            cells += [time, time and time / ours]
-        table.row(name, str(batch), ours, *cells, 100 * logits.nbytes / ours / rate)
-
-
-def _other_rows(logits: jax.Array) -> dict[str, dict[str, jax.Array]]:
+def _distributions(logits: jax.Array) -> dict[str, dict[str, jax.Array]]:
     """Kinds of row that could slow a sampler, as changes to its arguments."""
     return {
         "normal": {},
@@ -151,7 +172,7 @@ def _other_rows(logits: jax.Array) -> dict[str, dict[str, jax.Array]]:
     }
 
 
-def other_rows() -> None:
+def by_distribution() -> None:
     shapes = [
         (VOCABULARY, "float32"),
         (VOCABULARY, "bfloat16"),
@@ -163,11 +184,18 @@ def other_rows() -> None:
         (size, dtype), batch = case
         plain = inputs((batch, size), dtype)
         measure = timer(jk.sample, plain | per_row(batch, 0, 1), spend=0.03)
-        return f"{dtype}[{batch}, {size}]", batch, measure, _other_rows(plain["logits"])
+        return f"{dtype}[{batch}, {size}]", batch, measure, _distributions(plain["logits"])
 
     cases = in_threads(compiled, itertools.product(shapes if on_gpu() else shapes[2:3], BATCHES))
-    table = Table("Other rows, µs a step", "logits", "settings", *cases[0][-1], "worst / normal")
+    title = "By the distribution of the logits, µs a step"
+    table = Table(title, "logits", "settings", *cases[0][-1], "worst / normal")
+    summary: dict[str, list[str]] = {}
     for label, batch, measure, kinds in cases:
-        for name, setting in FILTERS.items():
+        for name, setting in SETTINGS.items():
             times = [measure(**change, **per_row(batch, *setting)) for change in kinds.values()]
-            table.row(label, name, *times, max(times) / times[0])
+            worst = max(times) / times[0]
+            table.row(label, name, *times, worst)
+            summary.setdefault(label, []).append(f"{figure(times[0])} ({ratio(worst)})")
+    table = Table("µs for normal logits, and the worst case over that", "logits", *SETTINGS)
+    for label, cells in summary.items():
+        table.row(label, *cells)

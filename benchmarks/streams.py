@@ -1,4 +1,4 @@
-"""The ops that only move bytes, against XLA and a device copy."""
+"""The add, the splice, the merge and the bitmask, against XLA and a device copy."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,14 +26,14 @@ Op = Callable[..., jax.Array]
 
 class Case(NamedTuple):
     ours: Op
-    xla: Op
+    plain: dict[str, Op]  # ways to write it in plain JAX, of which the fastest counts
     arguments: tuple[Any, ...]
     moved: int  # the least bytes read and written
     in_place: bool = False
 
     @property
     def steps(self) -> int:
-        """In a call. On a GPU, one write in place takes little longer than the call's dispatch."""
+        """How often a call runs the op. On a GPU, one in-place write would time the dispatch."""
         return 8 if self.in_place and on_gpu() else 1
 
     def timer(self, op: Op) -> Timer:
@@ -59,23 +59,32 @@ def cases() -> list[Case]:
     logits = random((large_size() // 151_936, 151_936))
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (len(logits), 4748), np.int32)
     masked, masking = (logits, jnp.asarray(words)), 2 * logits.nbytes + words.nbytes
+    written = 2 * embeddings.nbytes
     return [
-        Case(jk.residual_add, jnp.add, (a, b), 3 * a.nbytes),
-        Case(jk.splice, baselines.splice, spliced, 2 * embeddings.nbytes, True),
-        Case(jk.merge_embeddings, baselines.merge_embeddings, merged, 2 * embeddings.nbytes, True),
-        Case(jk.apply_token_bitmask, jk.reference.apply_token_bitmask, masked, masking),
+        Case(jk.residual_add, {"add": jnp.add}, (a, b), 3 * a.nbytes),
+        Case(jk.splice, {"dynamic_update_slice": baselines.splice}, spliced, written, True),
+        Case(jk.merge_embeddings, baselines.MERGES, merged, written, True),
+        Case(jk.apply_token_bitmask, {"where": jk.reference.apply_token_bitmask}, masked, masking),
     ]
 
 
 def main() -> None:
     every = cases()
-    timers = in_threads(lambda case: in_threads(case.timer, (case.ours, case.xla)), every)
+    timers = in_threads(lambda c: in_threads(c.timer, (c.ours, *c.plain.values())), every)
     copy, copied = copy_timer()
-    columns = "op", "µs", "XLA µs", "speed-up", "% of copy", "copy, GB/s"
+    columns = "op", "µs", "XLA µs", "speed-up", "% of copy", "the fastest plain JAX"
     table = Table("bf16, each op timed in turns with XLA's and a copy", *columns)
-    for case, pair in zip(every, timers, strict=True):
-        *calls, copying = slopes(*pair, copy, repeats=11)
-        ours, xla = (time / case.steps for time in calls)
-        rate = copied / copying
-        share = 100 * case.moved / ours / rate
-        table.row(case.ours.__name__, ours, xla, xla / ours, share, rate / 1e3)
+    found = {}
+    for case, of_case in zip(every, timers, strict=True):
+        *calls, copying = slopes(*of_case, copy, repeats=11)
+        ours, *others = (time / case.steps for time in calls)
+        plain = dict(zip(case.plain, others, strict=True))
+        best = min(plain, key=plain.__getitem__)
+        share = 100 * (case.moved / ours) / (copied / copying)
+        table.row(case.ours.__name__, ours, plain[best], plain[best] / ours, share, best)
+        found[case.ours] = ours, plain
+
+    ours, plain = found[jk.merge_embeddings]
+    table = Table("Each way to write the merge", "plain JAX", "XLA µs", "jaxkern's speed-up")
+    for name, time in plain.items():
+        table.row(name, time, time / ours)
