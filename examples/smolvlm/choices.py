@@ -6,7 +6,7 @@ from collections.abc import Sequence
 def with_options(question: str, choices: Sequence[str]) -> str:
     """The question as the model sees it.
 
-    Asked bare, it starts a sentence, and the grammar would bend "A cat..." into "Astronaut".
+    Without the options it starts a sentence, and the grammar would turn "A cat" into "Astronaut".
     """
     return f"{question}\nOptions: {', '.join(choices)}\nGive a very brief answer."
 

@@ -18,7 +18,7 @@ def load_image(path: Path) -> Image.Image:
         cause = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot read the image {path}: {cause}") from error
 
-    if image.mode.startswith(("I", "F")):  # deep greyscale, which `convert` would clip
+    if image.mode.startswith(("I", "F")):  # 16- or 32-bit greyscale, which `convert` would clip
         white = 1.0 if image.mode == "F" else 65535.0
         grey = np.clip(np.asarray(image) / white, 0, 1)
         image = Image.fromarray(np.round(255 * grey).astype(np.uint8))

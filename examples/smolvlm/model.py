@@ -84,10 +84,10 @@ def _layers(
 
 
 def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Rotary position embedding: turns each head's two halves by an angle for each position."""
+    """Rotary position embedding (RoPE), which pairs the two halves of each head."""
     half = config.head_width // 2
     angles = positions[:, None, None] * (1 / config.rope_base ** (jnp.arange(half) / half))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.reshape(len(x), -1, config.head_width), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.reshape(x.shape).astype(x.dtype)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.reshape(x.shape).astype(x.dtype)
