@@ -14,6 +14,7 @@ import pytest
 
 import jaxkern as jk
 from benchmarks import baselines, decoder, decoder_model, plain_samplers
+from support.helpers import run_in
 
 # Stands in for three modules of benchmarks: one raises, one crashes, and one works.
 WITH_FAULTS = """
@@ -59,8 +60,11 @@ def test_an_unknown_section_is_named():
 
 def test_both_decoders_compute_the_same_logits():
     weights, cache = decoder_model.random_weights(TINY), decoder_model.random_cache(TINY, 3)
-    step = jax.jit(decoder_model.decode_step, static_argnums=(0, 1))
-    ours, plain = (step(TINY, ops, weights, jnp.arange(3), cache, 9)[0] for ops in (jk, baselines))
+    args = weights, jnp.arange(3), cache, 9
+    ours, plain = (
+        run_in(ops, "norm", partial(decoder_model.decode_step, TINY, ops), *args)[0]
+        for ops in (jk, baselines)
+    )
     assert 2 < plain.std() < 4
     assert np.linalg.norm(ours - plain) < 0.02 * np.linalg.norm(plain)
 

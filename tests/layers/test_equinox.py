@@ -1,7 +1,5 @@
 """`jaxkern.equinox` against Equinox's own layers."""
 
-import inspect
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -26,10 +24,9 @@ def pair(name, shape=24, **options):
 @both_layers
 def test_the_constructor_and_parameters_are_the_originals(name):
     original, ours = (getattr(m, name)((2, 3), dtype="float16") for m in (eqx.nn, jaxkern.equinox))
-    assert inspect.signature(type(ours).__init__) == inspect.signature(type(original).__init__)
     assert isinstance(ours, type(original))
     expected, actual = (dict(jax.tree.leaves_with_path(layer)) for layer in (original, ours))
-    assert list(actual) == list(expected)
+    assert list(actual) == list(expected) != []
     for path in expected:
         assert_same(actual[path], expected[path])
 

@@ -32,7 +32,8 @@ def test_splice_shares_embeddings_or_a_start_and_casts(rng):
 
 @pytest.mark.parametrize("start", [np.array(2**32 + 1), np.array(2**32 - 1, "uint32")])
 def test_a_start_past_int32_does_not_wrap_round(start):
-    assert_same(jk.splice(jnp.zeros((4, 2)), jnp.ones((2, 2)), start), jnp.zeros((4, 2)))
+    result = run("splice", partial(jk.splice, start=start), jnp.zeros((4, 2)), jnp.ones((2, 2)))
+    assert_same(result, jnp.zeros((4, 2)))
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

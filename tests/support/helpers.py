@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxkern as jk
+
 LOGIT_DTYPES = ["float16", "bfloat16", "float32"]
 FLOAT_DTYPES = [*LOGIT_DTYPES, "float64"]
 
@@ -44,6 +46,13 @@ def run(kernels, function, *args, **jit_options):
     return jit_calling(kernels, function, *args, **jit_options)(*args)
 
 
+def run_in(module, kernels, function, *args):
+    """As `run` if `module` is jaxkern. For plain JAX, such as `jk.reference`, no kernel runs."""
+    compiled = jit_calling(kernels if module is jk else "", function, *args)
+    assert module is jk or not kernels_in(compiled)
+    return compiled(*args)
+
+
 def normal(rng, shape, dtype="float32", scale=1.0, mean=0.0):
     return (mean + scale * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
 
@@ -73,7 +82,9 @@ def assert_alike(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     last_place = float(jnp.finfo(expected.dtype).eps)
     slack = 1e-12 if expected.dtype == jnp.float64 else 1e-5
-    np.testing.assert_allclose(f64(actual), f64(expected), rtol=last_place + slack, atol=slack)
+    np.testing.assert_allclose(
+        f64(actual), f64(expected), rtol=last_place + slack, atol=slack, equal_nan=False
+    )
 
 
 def assert_agree(actual, expected):

@@ -139,6 +139,7 @@ def test_empty(shape, axis):
 def test_identical_bits_over_repeats(rng, shape, axis):
     args = [jnp.asarray(normal(rng, s)) for s in (shape, shape, shape[axis], shape[axis])]
     compiled = jit_calling(BOTH_KERNELS, EVERY_GRADIENT(loss_of(jk, axis=axis)), *args)
+    assert all(np.isfinite(gradient).all() for gradient in compiled(*args))
     assert len({b"".join(np.asarray(g).tobytes() for g in compiled(*args)) for _ in range(5)}) == 1
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxkern as jk
-from support.helpers import assert_agree, assert_same, kernels_in, normal, run
+from support.helpers import assert_agree, assert_same, jit_calling, kernels_in, normal, run
 from support.norm import BOTH_KERNELS, EVERY_GRADIENT, both_norms, fused, loss_of
 from support.oracles.norm import gradients
 
@@ -21,6 +21,7 @@ def operands(rng, shape=(3, 5, 24), dtype="float32"):
 
 def assert_as_the_reference(transform, *args, **keywords):
     expected = jax.jit(transform(loss_of(jk.reference, **keywords)))(*args)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))  # NaNs would agree
     assert_agree(run(BOTH_KERNELS, transform(loss_of(jk, **keywords)), *args), expected)
 
 
@@ -74,7 +75,9 @@ def test_an_input_that_is_the_sum_is_not_copied(rng):
 def test_second_order(rng, x64, center, axis):
     keywords = {"x_scale": 0.7, "weight_offset": 1, "out_scale": 1.5, "axis": axis}
     norm = jax.jit(partial(fused(center), **keywords))
-    check_grads(norm, operands(rng, (6, 6), "float64"), order=2)
+    args = operands(rng, (6, 6), "float64")
+    jit_calling(BOTH_KERNELS, jax.grad(lambda *args: norm(*args)[0].sum()), *args)
+    check_grads(norm, args, order=2)
 
 
 def scanned(loss):

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from support.helpers import FLOAT_DTYPES, assert_rounded, assert_same, f64, huge, normal, run
+from support.helpers import (
+    FLOAT_DTYPES,
+    assert_rounded,
+    assert_same,
+    f64,
+    huge,
+    normal,
+    run,
+    run_in,
+)
 from support.norm import both_norms, fused, other_axes
 from support.oracles.norm import assert_norm, normalised
 
@@ -101,7 +110,7 @@ def test_keywords(rng, x64, center, shape, axis, dtype, weight_dtype, bias_dtype
 def test_round_before_weight_rounds_to_the_dtype_of_x(rng, module, dtype, axis):
     x, residual = normal(rng, (64, 64), dtype), normal(rng, (64, 64))
     norm = partial(module.add_rms_norm, round_before_weight=True, out_dtype="float32", axis=axis)
-    y, total = run("norm" * (module is jk), norm, x, residual, np.full(64, 4, "float32"))
+    y, total = run_in(module, "norm", norm, x, residual, np.full(64, 4, "float32"))
     unit = np.asarray(y) / 4
     assert_same(unit, unit.astype(dtype).astype("float32"))
     assert_rounded(unit.astype(dtype), normalised(total, False, axis), dtype, slack=2e-6)

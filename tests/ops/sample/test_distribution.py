@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from support.helpers import LOGIT_DTYPES, f64, jit_calling, normal, pack_bits, run
+from support.helpers import LOGIT_DTYPES, f64, jit_calling, normal, pack_bits, run, run_in
 from support.logits import ROWS
 from support.oracles.sample import assert_distribution, kept_set, probabilities
 
@@ -122,14 +122,16 @@ def test_derivatives_hold_the_kept_set_fixed(rng, module):
         return jnp.sum(module.log_probs(logits, **settings) * cotangent, where=kept)
 
     total = cotangent[kept].sum()
-    gradient, hessian = jax.jit(lambda x: (jax.grad(loss)(x), jax.hessian(loss)(x)))(logits)
+    gradient, hessian = run_in(
+        module, "sample", lambda x: (jax.grad(loss)(x), jax.hessian(loss)(x)), logits
+    )
     np.testing.assert_allclose(gradient, 2 * (kept * cotangent - total * p), atol=1e-5)
     np.testing.assert_allclose(hessian, -4 * total * (np.diag(p) - np.outer(p, p)), atol=1e-5)
 
     def drawn(logits):
         return module.sample(jax.random.key(0), logits, **settings, return_logprob=True)[::-1]
 
-    gradient, token = jax.jit(jax.grad(drawn, has_aux=True))(logits)
+    gradient, token = run_in(module, "sample", jax.grad(drawn, has_aux=True), logits)
     np.testing.assert_allclose(gradient, 2 * ((np.arange(100) == token) - p), atol=1e-5)
 
 
@@ -148,11 +150,16 @@ def test_the_gradient_is_that_of_the_token_that_was_drawn(rng):
 @pytest.mark.parametrize(
     "log_probability",
     [
-        lambda x: jk.log_probs(x, top_k=5, top_p=0.9),
-        lambda x: jk.sample(jax.random.key(0), x, top_p=0.9, return_logprob=True)[1],
+        lambda m, x: m.log_probs(x, top_k=5, top_p=0.9),
+        lambda m, x: m.sample(jax.random.key(0), x, top_p=0.9, return_logprob=True)[1],
     ],
     ids=["log_probs", "sample"],
 )
 def test_a_gradient_does_not_sort(rng, log_probability):
-    loss = jax.value_and_grad(lambda x: log_probability(x).max())
-    assert " sort(" not in jit_calling("sample", loss, normal(rng, (2, 100))).as_text()
+    def sorts(module):
+        loss = jax.value_and_grad(lambda x: log_probability(module, x).max())
+        # Before compiling, since on a GPU XLA may then turn a sort into a call of CUB.
+        return "stablehlo.sort" in jax.jit(loss).lower(normal(rng, (2, 100))).as_text()
+
+    assert sorts(jk.reference)
+    assert not sorts(jk)

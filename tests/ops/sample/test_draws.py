@@ -16,6 +16,7 @@ from support.helpers import (
     normal,
     pack_bits,
     run,
+    run_in,
 )
 from support.oracles.sample import kept_set, probabilities
 
@@ -26,8 +27,12 @@ each_filter = pytest.mark.parametrize("settings", FILTERS, ids=str)
 
 
 def draw(module, key, logits, **settings):
-    kernel = "sample" if module is jk else ""
-    return jax.tree.map(np.asarray, run(kernel, partial(module.sample, **settings), key, logits))
+    results = run_in(module, "sample", partial(module.sample, **settings), key, logits)
+    return jax.tree.map(np.asarray, results)
+
+
+def log_probs(module, logits, **settings):
+    return run_in(module, "sample", partial(module.log_probs, **settings), logits)
 
 
 def draw_many(row, count, **settings):
@@ -80,7 +85,7 @@ def test_infinite_logits_share_all_the_mass(rng, settings):
     p = (row == np.inf) / 3
     assert_frequencies(draw_many(row, 3000, **settings), p)
     for module in (jk, jk.reference):
-        np.testing.assert_allclose(np.exp(module.log_probs(row, **settings)), p, rtol=1e-6)
+        np.testing.assert_allclose(np.exp(log_probs(module, row, **settings)), p, rtol=1e-6)
 
 
 @pytest.mark.parametrize("distance", [1, 2, 32])
@@ -128,7 +133,8 @@ def test_one_key_means_its_split(partitionable):
 def test_static_and_traced_settings_give_the_same_tokens(rng, temperature, size):
     logits = normal(rng, (64, size), "bfloat16")
     settings = {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    assert_same(jax.jit(jk.sample)(KEY, logits, **settings), draw(jk, KEY, logits, **settings))
+    traced = run("sample", lambda x, settings: jk.sample(KEY, x, **settings), logits, settings)
+    assert_same(traced, draw(jk, KEY, logits, **settings))
 
 
 def test_a_mapped_scalar_setting_serves_all_its_rows(rng):
@@ -156,7 +162,7 @@ def test_greedy_takes_the_lowest_id(rng, module, dtype):
     np.testing.assert_array_equal(tokens, np.where(allowed, logits, -np.inf).argmax(-1))
     assert not logprobs.any()
     one_hot = np.arange(70_001) == tokens[:, None]
-    np.testing.assert_array_equal(np.exp(module.log_probs(logits, **settings)), one_hot)
+    np.testing.assert_array_equal(np.exp(log_probs(module, logits, **settings)), one_hot)
 
 
 @both
@@ -165,6 +171,7 @@ def test_a_row_with_no_token_leaves_the_others_alone(rng, module, settings):
     clean, allowed = normal(rng, (6, 3000)), np.ones((6, 3000), bool)
     allowed[5, 9] = False
     expected = draw(module, KEY, clean, bitmask=pack_bits(allowed), **settings)
+    assert (expected >= 0).all()
     logits = clean.copy()
     logits[0], logits[1], logits[2, 2999], logits[5, 9] = np.nan, -np.inf, -np.nan, np.nan
     allowed[3] = False
@@ -173,7 +180,7 @@ def test_a_row_with_no_token_leaves_the_others_alone(rng, module, settings):
     np.testing.assert_array_equal(tokens, [-1, -1, -1, -1, *expected[4:]])
     np.testing.assert_array_equal(np.isnan(logprobs), tokens < 0)
     np.testing.assert_array_equal(
-        np.isnan(module.log_probs(logits, **settings)).all(-1), tokens < 0
+        np.isnan(log_probs(module, logits, **settings)).all(-1), tokens < 0
     )
 
 
@@ -185,7 +192,7 @@ def test_traced_settings_mix_in_a_batch_and_invalid_ones_give_no_token(rng, modu
         "top_p": np.array([1, 1, 0, 1, 1, np.nan, 1.5, -0.1, 1, 1]),
         "min_p": np.array([0, 0, 0, 0, 0, 0, 0, 0, np.nan, 2]),
     }
-    tokens = jax.jit(module.sample)(KEY, logits, **settings)
+    tokens = run_in(module, "sample", lambda x, s: module.sample(KEY, x, **s), logits, settings)
     np.testing.assert_array_equal(tokens, [logits[0].argmax()] * 3 + [-1] * 7)
 
 
