@@ -22,6 +22,8 @@ execute_process(
           "import runpy, sys; print(runpy.run_path(sys.argv[1])['_version'], end='')"
           "${JAXLIB_DIR}/version.py"
   OUTPUT_VARIABLE JAXLIB_VERSION COMMAND_ERROR_IS_FATAL ANY)
+# An editable install is rebuilt against whichever jaxlib is installed by then.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${JAXLIB_DIR}/version.py")
 
 # Each op's handlers are compiled into both modules, and its kernels into one.
 file(GLOB HANDLERS RELATIVE "${PROJECT_SOURCE_DIR}/cpp" CONFIGURE_DEPENDS cpp/ops/*/handlers.cc)
