@@ -3,10 +3,13 @@
 import hashlib
 from typing import SupportsIndex
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._guide import host_checks
 from jaxkern._guide.vocabulary import Vocabulary
+from jaxkern._version import __version__
 from jaxkern.grammar import Grammar, GrammarError, _table
 from jaxkern.grammar._table import Table
 
@@ -19,7 +22,8 @@ _ALIGNMENT_BYTES = 32
 def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
     """The grammar's table for this vocabulary, with a fingerprint of both in its header."""
     table = _compiled_for(name, grammar, vocabulary).copy()
-    digest = hashlib.sha256(vocabulary._digest)
+    # Another version might read the same words differently.
+    digest = hashlib.sha256(__version__.encode() + vocabulary._digest)
     digest.update(table.data)
     fingerprint = np.frombuffer(digest.digest(), np.int32, _table.FINGERPRINT_WORDS)
     table[_table.FINGERPRINT : _table.FINGERPRINT + len(fingerprint)] = fingerprint
@@ -66,3 +70,12 @@ def padded(name: str, table: Table, words: int) -> Table:
             f"{4 * words} bytes for each slot"
         )
     return np.pad(table, (0, words - len(table)))
+
+
+@jax.jit
+def with_table(tables: jax.Array, slot: jax.Array, table: jax.Array) -> jax.Array:
+    """`tables` with `table` in `slot`. Its new generation rejects the rows that are still there."""
+    # A sum reads the generation even where Explicit axes shard the slots, which indexing cannot.
+    old = (tables[:, _table.GENERATION] * (jnp.arange(len(tables)) == slot)).sum(dtype=jnp.int32)
+    table = table.at[_table.GENERATION].set(old + 1)
+    return tables.at[slot].set(table, out_sharding=jax.typeof(tables).sharding)

@@ -4,9 +4,13 @@ import dataclasses
 import enum
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxkern._guide.row import ROW_WORDS, STATUS
+from jaxkern._guide import row
+from jaxkern._serialization import versioned_pickles
+from jaxkern.grammar import _table
 
 
 class Status(enum.IntEnum):
@@ -18,6 +22,7 @@ class Status(enum.IntEnum):
     STUCK = 3  # No text of its grammar is sure to fit in its `max_tokens`.
 
 
+@versioned_pickles
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GuideState:
@@ -28,7 +33,7 @@ class GuideState:
     @property
     def status(self) -> jax.Array:
         """`int32[...]`: each row's `Status`."""
-        return self._words[..., STATUS]
+        return self._words[..., row.STATUS]
 
     @property
     def done(self) -> jax.Array:
@@ -43,13 +48,43 @@ class GuideState:
             and not words.is_deleted()
             and words.is_fully_addressable
         )
-        if not is_readable or words.shape[-1:] != (ROW_WORDS,):
+        if not is_readable or words.shape[-1:] != (row.ROW_WORDS,):
             return f"<GuideState: {words!r}>"
         names = {status.value: status.name for status in Status}
         rows = np.array2string(
-            np.asarray(words)[..., STATUS],
+            np.asarray(words)[..., row.STATUS],
             separator=", ",
             threshold=16,
             formatter={"int": lambda status: names.get(int(status), str(status))},
         )
         return f"<GuideState: status={rows}>"
+
+
+@jax.jit
+def first_rows(tables: jax.Array, slots: jax.Array, budgets: jax.Array) -> jax.Array:
+    """The words of new rows, each at the start of the table in its slot."""
+
+    def read(offset: ArrayLike) -> jax.Array:
+        return tables.at[slots, offset].get(mode="clip", out_sharding=jax.typeof(slots).sharding)
+
+    start = read(_table.START)
+    # The budget must hold the shortest text and then a stop token.
+    need = jnp.where(start == 0, 0, read(start + _table.NEED))
+    status = jnp.where(need < budgets, int(Status.RUNNING), int(Status.STUCK))
+    fields = {
+        row.STATUS: jnp.where(
+            (slots < 0) | (slots >= tables.shape[0]), int(Status.REJECTED), status
+        ),
+        row.SLOT: slots,
+        row.GENERATION: read(_table.GENERATION),
+        row.STATE: start,
+        row.TOKENS_LEFT: budgets,
+    }
+    for word in range(_table.FINGERPRINT_WORDS):
+        fields[row.FINGERPRINT + word] = read(_table.FINGERPRINT + word)
+    # Selects keep the sharding of the rows, and fuse into one kernel.
+    words = jnp.zeros((*slots.shape, row.ROW_WORDS), jnp.int32)
+    position = jax.lax.broadcasted_iota(jnp.int32, words.shape, slots.ndim)
+    for field, values in fields.items():
+        words = jnp.where(position == field, values[..., None].astype(jnp.int32), words)
+    return words

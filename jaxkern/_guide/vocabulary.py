@@ -11,12 +11,14 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkern._guide import host_checks, token_index, tokenizers
+from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar._limits import MAX_DEPTH
 from jaxkern.grammar._passes.distances import Alphabet
 
 _MAX_TEXT_BYTES = 1 << 30  # The index holds offsets into the text as int32.
 
 
+@versioned_pickles
 class Vocabulary:
     """The bytes of each of a model's tokens.
 
@@ -25,8 +27,6 @@ class Vocabulary:
         stop_tokens: The ids that end a generation. They are never read as text.
         size: The width of the model's logits, if it is padded past `len(tokens)`.
     """
-
-    __module__ = "jaxkern"
 
     def __init__(
         self,

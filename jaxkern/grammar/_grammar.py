@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy.typing as npt
 
+from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
 from jaxkern.grammar._frontends import dfa, json_schema, regex
@@ -19,6 +20,7 @@ from jaxkern.grammar._regular import languages
 from jaxkern.grammar._regular.languages import Language
 
 
+@versioned_pickles
 class Grammar:
     """A set of texts, compiled and immutable. It is independent of any vocabulary.
 
@@ -26,7 +28,6 @@ class Grammar:
     one of `b`, and `a | b` is either. Both are exact, or raise `GrammarError`.
     """
 
-    __module__ = "jaxkern"
     _automaton: Automaton
 
     def __init__(self, *args: object, **kwargs: object) -> None:

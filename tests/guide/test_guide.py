@@ -27,6 +27,7 @@ from support.helpers import assert_same, huge, jit_calling, kernels_in, run
 
 CHOICES = ["yes", "yes please", "no", "", "é", "日本語", "😀 😀", "ab" * 12, "x" * 150]
 VOCAB = vocabulary(size=400)
+(SYMBOL,) = jax.export.symbolic_shape("n")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,7 @@ def test_masks_are_the_tokens_that_lead_to_a_choice(vocab, rng):
             assert set(np.flatnonzero(masks[row])) == wanted
             texts[row] += b"" if tokens[row] == STOP else vocab.tokens[tokens[row]]
     assert {text.decode() for text in texts} <= set(CHOICES)
+    assert len(set(texts)) > 3
 
 
 def test_reference_agrees_with_the_kernels(guide, rng):
@@ -82,7 +84,8 @@ def test_advance_takes_just_the_allowed_tokens(guide, prefix):
     rows = jax.tree.map(lambda leaf: jnp.stack([leaf] * len(tokens)), state)
     status = np.asarray(advance(guide, rows, tokens).status)
     assert set(tokens[status != Status.REJECTED]) == allowed_ids(guide, state)
-    assert set(tokens[status == Status.FINISHED]) <= {STOP}
+    is_complete = prefix.decode(errors="replace") in CHOICES
+    assert set(tokens[status == Status.FINISHED]) == ({STOP} if is_complete else set())
 
 
 def test_many_rows_over_a_wide_vocabulary(rng):
@@ -100,6 +103,41 @@ def test_many_rows_over_a_wide_vocabulary(rng):
 def test_a_64_bit_token_does_not_wrap_round(guide):
     state = guide.advance(guide.start([1]), np.array([2**32 + ord("n")]))
     assert state.status[0] == Status.REJECTED
+
+
+def test_lists_of_huge_integers_saturate(guide):
+    state = guide.start([1, 1, 2**32 + 1, 1], max_tokens=[2**70, 2**32, 9, 9 - 2**32])
+    state = guide.advance(state, [ord("n"), 2**64 + ord("n"), ord("n"), ord("n")])
+    assert state.status.tolist() == [Status.RUNNING, Status.REJECTED, Status.REJECTED, Status.STUCK]
+
+
+def test_numpy_integers_are_whole_numbers():
+    guide = Guide(VOCAB, [None, None], capacity=np.int16(32767))
+    guide = guide.replace(np.uint8(1), Grammar.from_choices(["no"]))
+    state = guide.start([np.uint64(1), 1], max_tokens=np.uint64(2**63))
+    assert guide.capacity == 32768
+    assert guide.advance(state, [np.uint8(ord("n")), -1]).done.tolist() == [False, True]
+
+
+def test_the_rows_may_be_symbolic_and_the_vocabulary_may_not(guide):
+    def step(guide, slots):
+        state = guide.advance(guide.start(slots, max_tokens=SYMBOL), ord("n"))
+        return guide.bitmask(guide.reset(state, slots == 0, slots))
+
+    checks = [
+        jax.export.DisabledSafetyCheck.custom_call(f"jaxkern_guide_{name}")
+        for name in ("bitmask", "advance")
+    ]
+    export = jax.export.export(jax.jit(step), disabled_checks=checks)
+    slots = jax.ShapeDtypeStruct((SYMBOL,), np.int32)
+    masks = run("guide_bitmask guide_advance", export(guide, slots).call, guide, np.ones(3, "i4"))
+    assert [np.flatnonzero(row).tolist() for row in unpack(masks)] == [[ord("o")]] * 3
+
+    symbolic = jax.tree.map(lambda x: jax.ShapeDtypeStruct((SYMBOL, *x.shape[1:]), x.dtype), guide)
+    with pytest.raises(ValueError, match=r"Guide\.advance: the guide must have static shapes"):
+        export(symbolic, slots)
+    with pytest.raises(ValueError, match=r"Guide\.replace: the guide must have static shapes"):
+        jax.eval_shape(lambda guide: guide.replace(0, None), symbolic)
 
 
 def test_done_rows_stay_and_allow_only_stop_tokens(guide):
@@ -283,7 +321,16 @@ def test_x64_changes_nothing(guide, x64):
         (lambda g: Guide(VOCAB, [None], capacity=0), ValueError, "capacity"),
         (lambda g: g.replace(3, None), ValueError, "slot must be from 0 to 2"),
         (lambda g: jax.jit(lambda slot: g.replace(slot, None))(0), TypeError, "static int"),
+        (lambda g: g.replace(True, None), TypeError, "slot must be a static int"),
+        (lambda g: g.replace(np.array(1.0), None), TypeError, "slot must be a static int"),
+        (lambda g: Guide(VOCAB, [None], capacity=2**31), ValueError, "capacity .* 1073741824"),
+        (lambda g: Guide(VOCAB, [None], capacity=SYMBOL), TypeError, "capacity must be a static"),
         (lambda g: g.start([0.5]), TypeError, "slots"),
+        (lambda g: g.start([0, True]), TypeError, "slots"),
+        (lambda g: g.start(0, max_tokens=True), TypeError, "max_tokens"),
+        (lambda g: g.advance(g.start([0, 0]), b"no"), TypeError, "tokens"),
+        (lambda g: g.advance(g.start([0, 0]), bytearray(b"no")), TypeError, "tokens"),
+        (lambda g: g.advance(g.start([0, 0]), [[1], 2]), TypeError, "tokens"),
         (lambda g: g.start([0, 0], max_tokens=[1, 2, 3]), ValueError, "max_tokens"),
         (lambda g: g.bitmask(np.zeros(3)), TypeError, "state must come from"),
         (lambda g: g.bitmask(jax.tree.map(lambda x: x[:4], g.start(0))), ValueError, "row axes"),

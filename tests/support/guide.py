@@ -24,7 +24,7 @@ _PIECES = [
 
 @functools.cache
 def vocabulary(extra=0, size=None, without=b""):
-    """Every byte but those in `without`, pieces that cross JSON's seams, and `extra` more."""
+    """Every byte but those in `without`, pieces that span JSON tokens, and `extra` more."""
     rng = random.Random(0)
     pieces = [piece.encode() for piece in _PIECES] + [b"\xf0\x9f", b"\x98\x80", b"\xa9a", b'\xa9"']
     letters = [*'abcdeknmy  0129",:{}[]\\-.é\n']

@@ -12,8 +12,10 @@ from jaxkern._core import checks
 from jaxkern._ops.compare import kernels
 from jaxkern._ops.compare.groups import Tolerance, call_by_group
 from jaxkern._ops.compare.leaves import Names, Pair, pair_up
+from jaxkern._serialization import versioned_pickles
 
 
+@versioned_pickles
 class Comparison(NamedTuple):
     """How one array differs from another. An empty one gives zeros.
 
