@@ -24,6 +24,7 @@ from support.guide import (
     vocabulary,
 )
 from support.helpers import assert_same, huge, jit_calling, kernels_in, run
+from support.meshes import collectives_in
 
 CHOICES = ["yes", "yes please", "no", "", "é", "日本語", "😀 😀", "ab" * 12, "x" * 150]
 VOCAB = vocabulary(size=400)
@@ -179,7 +180,7 @@ def test_special_tokens_are_allowed_where_named():
     state = feed(guide, guide.start(0), b"hm")
     assert allowed_ids(guide, state) & {STOP, SPECIAL, OTHER_SPECIAL, EMPTY} == {SPECIAL}
     assert_same(unpack(reference_bitmask(guide, state)), allowed(guide, state))
-    assert SPECIAL not in allowed_ids(guide, feed(guide, state, b"\xc3"))
+    assert allowed_ids(guide, feed(guide, state, b"\xc3")) & {SPECIAL, 0xA9} == {0xA9}
     assert allowed_ids(guide, feed(guide, state, [SPECIAL])) == {OTHER_SPECIAL}
     assert feed(guide, state, [SPECIAL, OTHER_SPECIAL, STOP]).status == Status.FINISHED
     assert allowed_ids(guide, feed(guide, guide.start(0, max_tokens=4), b"h")) == {SPECIAL}
@@ -287,7 +288,8 @@ def test_sharded_rows_are_not_gathered(guide):
         with jax.set_mesh(mesh):
             compiled = jit_calling("guide_bitmask guide_advance", step, guide, sharded)
             result = compiled(guide, sharded)
-        assert "all-gather" not in compiled.as_text()
+        assert not collectives_in(compiled)
+        assert result.sharding.shard_shape(result.shape)[0] == 2
         assert_same(result, step(guide, slots))
 
 

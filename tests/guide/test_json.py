@@ -155,12 +155,13 @@ def test_generations_are_valid_and_complete(without, rng):
     seeded = random.Random(0)
     formats = ["date-time", "duration", "uuid", "email", "hostname", "ipv6", "uri", "uri-reference"]
     schemas = [*SCHEMAS[2:], *(STRING | {"format": name} for name in formats)]
-    schemas += [random_schema(seeded, 2, recursive=False) for _ in range(20)]
+    random_schemas = [random_schema(seeded, 2, recursive=False) for _ in range(20)]
     generated = 0
-    for schema in schemas:
+    for schema in schemas + random_schemas:
         try:
             guide = guide.replace(0, Grammar.from_json_schema(schema, extra_properties=True))
-        except jk.GrammarError:
+        except jk.GrammarError:  # A random schema may match nothing, or need a missing byte.
+            assert without or schema in random_schemas
             continue
         least = np.argmin(guide.start(np.zeros(128, int), max_tokens=np.arange(128)).done)
         texts = generate(guide, vocab, [0] * 16, least + 2 * np.arange(16), rng)
@@ -200,7 +201,8 @@ def test_each_byte_of_an_emoji_is_allowed_in_its_turn():
 def test_a_row_can_neither_stop_in_a_string_nor_pad_for_ever():
     guide = Guide(vocabulary(), grammars())
     assert STOP not in allowed_ids(guide, feed(guide, guide.start(0), b'{"name":"ab'))
-    assert ord(" ") not in allowed_ids(guide, feed(guide, guide.start(0), b"{ "))
+    after_a_space = allowed_ids(guide, feed(guide, guide.start(0), b"{ "))
+    assert after_a_space & set(b' "') == {ord('"')}
 
 
 @pytest.mark.parametrize("opening", [b"[", b'[{"k":['])
@@ -243,4 +245,5 @@ def test_corrupt_arrays_stay_in_bounds(corrupt, rng):
         assert corrupt == "index" or not masks[:, vocab.size :].any()
         after = advance(spoiled, parts["state"], spoil(np.argmax(masks, axis=1).astype(np.int32)))
         was_running = np.asarray(parts["state"].status) == Status.RUNNING
+        assert was_running.any()
         assert np.isin(np.asarray(after.status)[was_running], list(Status)).all()

@@ -1,4 +1,4 @@
-"""A slow mask, token by token on the host, that shares no table or short cut with the kernels.
+"""A slow mask, token by token on the host, that shares no table or shortcut with the kernels.
 
 It runs a grammar's nondeterministic NFA, with a whole stack for each way to read the text, and
 finds shortest completions by search.
