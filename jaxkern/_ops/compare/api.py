@@ -1,7 +1,6 @@
 """`allclose` and `compare`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._core import checks
-from jaxkern._ops.compare import kernels
-from jaxkern._ops.compare.groups import Tolerance, call_by_group
-from jaxkern._ops.compare.leaves import Names, Pair, pair_up
+from jaxkern._ops.compare import kernels, placement
+from jaxkern._ops.compare.groups import call_by_group
+from jaxkern._ops.compare.leaves import check_indexable, pair_up
+from jaxkern._ops.compare.tolerances import Tolerances
+from jaxkern._ops.compare.trees import Names
 from jaxkern._serialization import versioned_pickles
 
 
@@ -39,41 +40,6 @@ class Comparison(NamedTuple):
 jax.export.register_namedtuple_serialization(Comparison, serialized_name="jaxkern.Comparison")
 
 
-def check_tolerance(op: str, name: str, value: ArrayLike) -> Tolerance:
-    if type(value) is not float:
-        checks.shape(op, name, checks.real_array(op, name, value), ())
-    if isinstance(value, jax.Array):
-        return value
-    if not float(value) >= 0:  # type: ignore[arg-type]
-        raise ValueError(f"{op}: {name} must be at least 0, got {value}")
-    return float(value)  # type: ignore[arg-type]
-
-
-def _check_settings(
-    op: str, rtol: ArrayLike, atol: ArrayLike, equal_nan: bool
-) -> tuple[Tolerance, Tolerance, bool]:
-    return (
-        check_tolerance(op, "rtol", rtol),
-        check_tolerance(op, "atol", atol),
-        checks.static_bool(op, "equal_nan", equal_nan),
-    )
-
-
-def check_indexable(names: Names, pairs: Sequence[Pair]) -> None:
-    for pair in pairs:
-        if any(isinstance(length, int) and length >= 2**32 for length in pair.shape):
-            raise ValueError(
-                f"{names.both(pair.path)} must have axes shorter than 2**32, which a uint32 can "
-                f"index, got {pair.shape}"
-            )
-
-
-def _canonical(error: jax.Array) -> jax.Array:
-    """Without x64, JAX warns of every use of an f64 array."""
-    dtype = jax.dtypes.canonicalize_dtype(error.dtype)
-    return error if error.dtype == dtype else jax.lax.convert_element_type(error, dtype)
-
-
 def allclose(
     a: Any, b: Any, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
 ) -> jax.Array:
@@ -83,32 +49,38 @@ def allclose(
     and an integer against a float as floats. It stops reading soon after a mismatch.
 
     Args:
-        a: An array, or a pytree of arrays. 64-bit NumPy arrays keep their precision without x64.
-        b: The same structure. Each leaf broadcasts against its partner, without a copy.
+        a: An array, a torch tensor or a number, or a pytree or mapping of them. 64-bit NumPy
+            arrays and tensors keep their precision without x64.
+        b: Leaves at the same paths. Each broadcasts against its partner, without a copy.
         rtol: A scalar, which may be traced.
         atol: A scalar, which may be traced.
         equal_nan: Whether NaN is close to NaN.
     """
-    settings = _check_settings("allclose", rtol, atol, equal_nan)
-    pairs, _ = pair_up(Names("allclose"), a, b)
-    verdicts = [close for _, (close,) in call_by_group(kernels.allclose, pairs, *settings)]
-    return functools.reduce(jnp.logical_and, verdicts) if verdicts else jnp.array(True)
+    tolerances = Tolerances.check("allclose", rtol, atol)
+    equal_nan = checks.static_bool("allclose", "equal_nan", equal_nan)
+    pairs, _ = pair_up(Names("allclose"), a, b, tolerances)
+    calls = call_by_group(kernels.allclose, pairs, tolerances, equal_nan)
+    closes = [close for _, (close,) in calls]
+    if placement.disagree(closes):
+        return jnp.array(all(closes))
+    return functools.reduce(jnp.logical_and, closes) if closes else jnp.array(True)
 
 
 def compare(
     a: Any, b: Any, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
 ) -> Any:
-    """A `Comparison` in place of each leaf. The arguments are those of `allclose`.
+    """A `Comparison` in place of each leaf of `a`. The arguments are those of `allclose`.
 
     The results are measurements: their derivatives are zero.
     """
     names = Names("compare")
-    settings = _check_settings(names.op, rtol, atol, equal_nan)
-    pairs, tree = pair_up(names, a, b)
+    tolerances = Tolerances.check(names.op, rtol, atol)
+    equal_nan = checks.static_bool(names.op, "equal_nan", equal_nan)
+    pairs, structure = pair_up(names, a, b, tolerances)
     check_indexable(names, pairs)
     found = {
-        position: Comparison(mismatches, _canonical(error), _canonical(relative), index)
-        for positions, results in call_by_group(kernels.compare, pairs, *settings)
-        for position, (mismatches, error, relative, index) in zip(positions, results, strict=True)
+        position: Comparison(*fields)
+        for positions, results in call_by_group(kernels.compare, pairs, tolerances, equal_nan)
+        for position, fields in zip(positions, results, strict=True)
     }
-    return tree.unflatten(found[position] for position in range(len(pairs)))
+    return structure.unflatten(found[position] for position in range(len(pairs)))

@@ -1,8 +1,8 @@
-"""Sorts pairs into groups that one call can take, and makes the calls."""
+"""Sorts pairs into groups that one program can take, and calls a program for each."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,34 +11,57 @@ import numpy as np
 
 from jaxkern._core.sharding import explicit
 from jaxkern._core.switch import kernels_disabled
-from jaxkern._ops.compare import handlers, reference
-from jaxkern._ops.compare.leaves import Leaf, Pair
+from jaxkern._ops.compare import handlers, kernels, placement, reference
+from jaxkern._ops.compare.leaves import Pair
+from jaxkern._ops.compare.tolerances import Tolerances
 
-Tolerance = jax.Array | float
 _Op = Callable[..., list[Any]]
 
 
 class _Group(NamedTuple):
     """What the pairs of one call have in common."""
 
-    is_wide: bool
+    arithmetic: type[np.floating[Any]]
+    error_dtype: np.dtype[Any]
     has_kernel: bool
     varying: frozenset[Any]  # in `shard_map`; a call's results vary as any of its operands do
+    devices: Hashable  # None unless the pairs lie on different ones
 
 
-def _group_of(pair: Pair) -> _Group:
+def _group_of(pair: Pair, needs_f64_range: bool, devices: Hashable) -> _Group:
     dtypes = {pair.a.dtype, pair.b.dtype}
+    is_wide = reference.is_wide(*dtypes)
+    in_f64 = is_wide or (needs_f64_range and not reference.is_exact(*dtypes))
+    fits = dtypes <= handlers.DTYPES and len(pair.shape) <= handlers.MAX_RANK
     traced = [x for x in (pair.a, pair.b) if isinstance(x, jax.core.Tracer)]
     return _Group(
-        reference.is_wide(*dtypes),
-        dtypes <= handlers.DTYPES and len(pair.shape) <= handlers.MAX_RANK and 0 not in pair.shape,
-        frozenset().union(*map(explicit.varying_axes, traced)),
+        arithmetic=np.float64 if in_f64 else np.float32,
+        error_dtype=jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32),
+        has_kernel=fits and 0 not in pair.shape and not kernels_disabled.value,
+        varying=frozenset().union(*map(explicit.varying_axes, traced)),
+        devices=devices,
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _pairs_per_call(op: _Op, group: _Group, pairs: Sequence[Pair]) -> int:
+    """XLA's compile time and memory are quadratic in a program's buffers. Outside `jit` each call
+    is a program, so a limit on its pairs makes them linear in the size of the tree.
+
+    `allclose`'s kernel on one device has a single result however many the pairs. It takes them
+    all, so that a mismatch in one stops the reading of the others.
+    """
+    is_one_kernel = group.has_kernel and not any(map(placement.is_sharded, pairs))
+    return len(pairs) if op is kernels.allclose and is_one_kernel else handlers.PAIRS_PER_LAUNCH
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _call(
-    op: _Op, equal_nan: bool, rtol: jax.Array, atol: jax.Array, pairs: list[list[jax.Array]]
+    op: _Op,
+    equal_nan: bool,
+    error_dtype: np.dtype[Any],
+    rtol: jax.Array,
+    atol: jax.Array,
+    pairs: list[list[jax.Array]],
 ) -> list[Any]:
     ranks = tuple(max(a.ndim, b.ndim) for a, b in pairs)
     leaves = [
@@ -46,23 +69,37 @@ def _call(
         for pair, rank in zip(pairs, ranks, strict=True)
         for x in pair
     ]
-    return op(leaves=leaves, rtol=rtol, atol=atol, ranks=ranks, equal_nan=equal_nan)
+    return op(error_dtype, leaves=leaves, rtol=rtol, atol=atol, ranks=ranks, equal_nan=equal_nan)
 
 
 def call_by_group(
-    op: _Op, pairs: Sequence[Pair], rtol: Tolerance, atol: Tolerance, equal_nan: bool
-) -> Iterator[tuple[list[int], list[Any]]]:
-    """The positions of each call's pairs, and its results."""
+    op: _Op, pairs: Sequence[Pair], tolerances: Tolerances, equal_nan: bool
+) -> list[tuple[list[int], list[Any]]]:
+    """The positions of each call's pairs, and its results. `op` is a function of `kernels`."""
+    must_move = placement.disagree([*tolerances, *(x for p in pairs for x in (p.a, p.b))])
+    if must_move:
+        tolerances = Tolerances(*map(float, tolerances))
+    needs_f64_range = tolerances.overflow_f32()
     groups = collections.defaultdict(list)
     for position, pair in enumerate(pairs):
-        groups[_group_of(pair)].append(position)
-    for group, positions in groups.items():
-        real = np.float64 if group.is_wide else np.float32
-        leaves: list[list[Leaf]] = [[pairs[i].a, pairs[i].b] for i in positions]
+        devices = placement.devices_of(pair) if must_move else None
+        groups[_group_of(pair, needs_f64_range, devices)].append(position)
+
+    def call(group: _Group, called: Sequence[Pair]) -> list[Any]:
         with (
-            reference.x64_if(group.is_wide),
-            kernels_disabled(kernels_disabled.value or not group.has_kernel),
+            placement.leave_mesh_if(must_move),
+            reference.x64_if(group.arithmetic is np.float64),
+            kernels_disabled(not group.has_kernel),
         ):
-            tolerances = (real(x) if isinstance(x, float) else x.astype(real) for x in (rtol, atol))
-            results = _call(op, equal_nan, *tolerances, leaves)
-        yield positions, results
+            leaves = [placement.bring_together(p) if must_move else [p.a, p.b] for p in called]
+            rtol, atol = tolerances.as_arrays(group.arithmetic)
+            return _call(op, equal_nan, group.error_dtype, rtol, atol, leaves)
+
+    calls = []
+    for group, positions in groups.items():
+        members = [pairs[position] for position in positions]
+        step = _pairs_per_call(op, group, members)
+        for start in range(0, len(members), step):
+            part = slice(start, start + step)
+            calls.append((positions[part], call(group, members[part])))
+    return calls

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxkern._core import Core
 
 MAX_RANK = 8
+PAIRS_PER_LAUNCH = 360  # as many as fit in a CUDA kernel's parameters
 DTYPES = frozenset(
     map(
         jnp.dtype,

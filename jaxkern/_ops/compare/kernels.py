@@ -1,4 +1,6 @@
-"""The two kernels. The operand `leaves` is `[a, b, a, b, ...]`, with a rank for each pair."""
+"""The kernels that read the pairs. Their operand `leaves` is `[a, b, a, b, ...]`, and the parameter
+`ranks` has the rank of each pair.
+"""
 
 import functools
 import math
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core import Core, Kernel, Operand, Result, register
 from jaxkern._ops.compare import handlers, reference, stacks
@@ -19,8 +22,8 @@ def _pairs(leaves: Sequence[_T]) -> Iterator[tuple[_T, _T]]:
     return zip(leaves[::2], leaves[1::2], strict=True)
 
 
-def _all(verdicts: Iterable[jax.Array]) -> list[jax.Array]:
-    return [functools.reduce(jnp.logical_and, verdicts)]
+def _all(closes: Iterable[jax.Array]) -> list[jax.Array]:
+    return [functools.reduce(jnp.logical_and, closes)]
 
 
 def _workspace(leaves: Sequence[Core], ranks: Sequence[int], **_: Any) -> Core:
@@ -90,7 +93,7 @@ def _register(
     )
 
 
-allclose = _register(
+_allclose = _register(
     reference.allclose,
     Shards.allclose,
     _all,
@@ -110,11 +113,20 @@ _summarise = _register(
 )
 
 
-def summarise(**arguments: Any) -> list[jax.Array]:
+# `call_by_group` takes any of these three. `error_dtype` is that of a `Comparison`'s errors.
+
+
+def allclose(error_dtype: DTypeLike, **arguments: Any) -> list[jax.Array]:
+    return _allclose(**arguments)
+
+
+def summarise(error_dtype: DTypeLike, **arguments: Any) -> list[jax.Array]:
+    """The stacks, with errors in the arithmetic's own dtype, for the host to take apart."""
     (fields,) = _summarise(**arguments)
     return fields
 
 
-def compare(ranks: Sequence[int], **arguments: Any) -> list[stacks.Fields]:
-    *fields, _ = summarise(**arguments, ranks=ranks)
-    return stacks.unstack_by_kernel(fields, ranks)
+def compare(error_dtype: DTypeLike, ranks: Sequence[int], **arguments: Any) -> list[stacks.Fields]:
+    mismatches, *errors, indices, _ = summarise(error_dtype, **arguments, ranks=ranks)
+    errors = [error.astype(error_dtype) for error in errors]
+    return stacks.unstack_by_kernel([mismatches, *errors, indices], ranks)

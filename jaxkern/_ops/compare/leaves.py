@@ -1,5 +1,7 @@
-"""Pairs the leaves of two trees, and checks them. Each error names the path."""
+"""Makes arrays of two trees' leaves, and checks each pair. Every error names the path."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,20 +10,12 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxkern._core import checks
+from jaxkern._ops.compare import torch_tensors, trees
+from jaxkern._ops.compare.tolerances import Tolerances
+from jaxkern._ops.compare.trees import KeyPath, Names
 
-KeyPath = tuple[Any, ...]
 Leaf = jax.Array | np.ndarray[Any, Any]
-
-
-class Names(NamedTuple):
-    """Of the op and its two arguments."""
-
-    op: str
-    a: str = "a"
-    b: str = "b"
-
-    def both(self, path: KeyPath) -> str:
-        return f"{self.op}: {self.a}{keystr(path)} and {self.b}{keystr(path)}"
+_Number = int | float
 
 
 class Pair(NamedTuple):
@@ -33,68 +27,66 @@ class Pair(NamedTuple):
     shape: tuple[int, ...]  # that they broadcast to
 
 
-def pair_up(names: Names, a: Any, b: Any, broadcast: bool = True) -> tuple[list[Pair], Any]:
-    """The pairs, and the structure that the trees share."""
-    a_leaves, a_tree = jax.tree.flatten_with_path(a)
-    b_leaves, b_tree = jax.tree.flatten(b)
-    if a_tree != b_tree:  # type: ignore[operator]
-        raise ValueError(
-            f"{names.op}: {names.a} and {names.b} must have one structure, "
-            f"but {_first_difference(names, (), a, b)}"
-        )
-    pairs = [
-        _pair(names, path, x, y, broadcast) for (path, x), y in zip(a_leaves, b_leaves, strict=True)
-    ]
-    return pairs, a_tree
+def pair_up(
+    names: Names, a: Any, b: Any, tolerances: Tolerances, broadcast: bool = True
+) -> tuple[list[Pair], Any]:
+    """The pairs, and the structure of `a`. One error lists every missing leaf and wrong shape."""
+    leaves, structure, problems = trees.match(names, a, b)
+    pairs = []
+    for path, x, y in leaves:
+        try:
+            x, y = _as_arrays(names, path, x, y, tolerances)
+        except TypeError:
+            if problems:
+                continue  # it is reported once the structures and shapes agree
+            raise
+        shape = _common_shape(x.shape, y.shape, broadcast)
+        if shape is None:
+            wanted = "shapes that broadcast" if broadcast else "one shape"
+            problems.append(f"{names.both(path)} must have {wanted}, got {x.shape} and {y.shape}")
+        else:
+            pairs.append(Pair(path, x, y, shape))
+    if problems:
+        raise ValueError(f"{names.op}: " + "\n".join(problems))
+    return pairs, structure
 
 
-def _children(node: Any) -> tuple[dict[KeyPath, Any], Any]:
-    children, tree = jax.tree.flatten_with_path(node, lambda child: child is not node)
-    return {path: child for path, child in children if path}, tree
+def check_indexable(names: Names, pairs: Sequence[Pair]) -> None:
+    for pair in pairs:
+        if any(isinstance(length, int) and length >= 2**32 for length in pair.shape):
+            raise ValueError(
+                f"{names.op}: {names.both(pair.path)} must have axes shorter than 2**32, which a "
+                f"uint32 can index, got {pair.shape}"
+            )
 
 
-def _first_difference(names: Names, path: KeyPath, a: Any, b: Any) -> str | None:
-    (a_children, a_node), (b_children, b_node) = _children(a), _children(b)
-    if a_node == b_node:
-        differences = (
-            _first_difference(names, (*path, *key), child, b_children[key])
-            for key, child in a_children.items()
-        )
-        return next(filter(None, differences), None)
-    a_name, b_name = f"{names.a}{keystr(path)}", f"{names.b}{keystr(path)}"
-    if type(a) is not type(b):
-        a_type, b_type = type(a).__name__, type(b).__name__
-        if a_type == b_type:
-            a_type, b_type = f"{type(a).__module__}.{a_type}", f"{type(b).__module__}.{b_type}"
-        return f"{a_name} is of type {a_type} and {b_name} of type {b_type}"
-    unmatched = [
-        f"{name}{keystr(key)}"
-        for name, own, other in [(a_name, a_children, b_children), (b_name, b_children, a_children)]
-        for key in own
-        if key not in other
-    ]
-    if unmatched:
-        more = f" and {len(unmatched) - 5} more" if len(unmatched) > 5 else ""
-        return f"nothing corresponds to {', '.join(unmatched[:5])}{more}"
-    return f"{a_name} is {a_node} and {b_name} is {b_node}"
-
-
-def _pair(names: Names, path: KeyPath, a: Any, b: Any, broadcast: bool) -> Pair:
-    a, b = _as_array(names.op, names.a, path, a, b), _as_array(names.op, names.b, path, b, a)
-    if a.dtype == b.dtype and jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
-        a, b = (jax.random.key_data(jnp.asarray(keys)) for keys in (a, b))
-    if not all(_holds_numbers(x.dtype) for x in (a, b)):
-        raise TypeError(f"{names.both(path)} must hold numbers, got {a.dtype} and {b.dtype}")
-    if a.shape == b.shape:
-        return Pair(path, a, b, a.shape)
-    if not broadcast:
-        raise ValueError(f"{names.both(path)} must have one shape, got {a.shape} and {b.shape}")
+def _common_shape(
+    a: tuple[int, ...], b: tuple[int, ...], broadcast: bool
+) -> tuple[int, ...] | None:
+    if a == b:
+        return a
     try:
-        return Pair(path, a, b, jnp.broadcast_shapes(a.shape, b.shape))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{names.both(path)} must have shapes that broadcast, got {a.shape} and {b.shape}"
-        ) from error
+        return jnp.broadcast_shapes(a, b) if broadcast else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _as_arrays(
+    names: Names, path: KeyPath, a: Any, b: Any, tolerances: Tolerances
+) -> tuple[Leaf, Leaf]:
+    a = _array_or_number(names.op, names.a, path, a)
+    b = _array_or_number(names.op, names.b, path, b)
+    if isinstance(a, _Number):
+        a = _number_beside(f"{names.op}: {names.a}{keystr(path)}", a, b, tolerances)
+    if isinstance(b, _Number):
+        b = _number_beside(f"{names.op}: {names.b}{keystr(path)}", b, a, tolerances)
+    if a.dtype == b.dtype and jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+        a, b = (jax.random.key_data(keys) for keys in (a, b))
+    if not all(_holds_numbers(x.dtype) for x in (a, b)):
+        raise TypeError(
+            f"{names.op}: {names.both(path)} must hold numbers, got {a.dtype} and {b.dtype}"
+        )
+    return a, b
 
 
 def _holds_numbers(dtype: Any) -> bool:
@@ -103,28 +95,45 @@ def _holds_numbers(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
 
 
-def _as_array(op: str, name: str, path: KeyPath, value: Any, other: Any) -> Leaf:
+def _array_or_number(op: str, name: str, path: KeyPath, value: Any) -> Leaf | _Number:
+    """A Python int or float is left as it is, since its dtype depends on its partner."""
     if isinstance(value, jax.Array):
         return value
-    if type(value) in (bool, int, float, complex):
-        return _number_beside(value, other)
-    if hasattr(value, "__array__"):
+    if torch_tensors.is_tensor(value):
+        try:
+            return torch_tensors.to_numpy(value)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"{op}: {name}{keystr(path)} is a torch tensor that cannot be read: {error}"
+            ) from error
+    if hasattr(value, "__array__") or isinstance(value, complex):
         array = np.asarray(value)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    if isinstance(value, _Number):
+        return value
     return checks.array(op, f"{name}{keystr(path)}", value)
 
 
-def _number_beside(value: complex, other: Any) -> Leaf:
-    """Gives a Python number the dtype that loses nothing beside `other`."""
-    dtype = getattr(other, "dtype", None)
-    if not isinstance(dtype, np.dtype):
-        return np.asarray(value)
-    if jnp.issubdtype(dtype, jnp.inexact) and not isinstance(value, complex):
-        return np.asarray(value, np.float32 if dtype.itemsize <= 4 else np.float64)
-    if (
-        isinstance(value, int)
-        and dtype.kind in "iu"
-        and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
-    ):
-        return np.asarray(value, dtype)
-    return np.asarray(value)
+def _number_beside(
+    where: str, number: _Number, partner: Leaf | _Number, tolerances: Tolerances
+) -> Leaf:
+    """Gives a number its partner's dtype, or f32, where that is harmless. Else it has 64 bits."""
+    dtype: Any = np.dtype(float) if isinstance(partner, float) else getattr(partner, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+        if isinstance(number, int) and abs(number) > sys.float_info.max:
+            raise OverflowError(
+                f"{where} must be within the range of f64, got an int of {number.bit_length()} bits"
+            )
+        is_narrow = dtype.itemsize <= 4 and tolerances.allow_rounding(number)
+        return np.asarray(float(number), np.float32 if is_narrow else np.float64)
+    if isinstance(number, float):
+        return np.asarray(float(number))
+    if not -(2**63) <= number < 2**64:
+        raise TypeError(
+            f"{where} must fit in 64 bits to be compared with integers, got an int of "
+            f"{number.bit_length()} bits"
+        )
+    is_integer = isinstance(dtype, np.dtype) and dtype.kind in "iu"
+    if is_integer and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        return np.asarray(number, dtype)
+    return np.asarray(number)

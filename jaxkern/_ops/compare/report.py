@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 from jaxkern._core import checks
 from jaxkern._ops.compare import api, kernels, reference
 from jaxkern._ops.compare.groups import call_by_group
-from jaxkern._ops.compare.leaves import Leaf, Names, Pair, pair_up
+from jaxkern._ops.compare.leaves import Leaf, Pair, check_indexable, pair_up
 from jaxkern._ops.compare.stacks import unstack
+from jaxkern._ops.compare.tolerances import Tolerances, check_tolerance
+from jaxkern._ops.compare.trees import Names
 
 _NAMES = Names("assert_close", "actual", "expected")
 _MOST_ROWS = 40
@@ -31,7 +33,7 @@ _DEFAULTS = {
 
 class _Failure(NamedTuple):
     pair: Pair
-    tolerances: tuple[float, ...]
+    tolerances: Tolerances
     found: api.Comparison
     excess: float
 
@@ -49,12 +51,16 @@ def assert_close(
     It runs outside `jit`. Only summaries and each listed leaf's worst element leave the device.
 
     Args:
-        actual: An array, or a pytree of arrays.
-        expected: The same structure and shapes. Dtypes may differ.
+        actual: An array, a torch tensor or a number, or a pytree or mapping of them.
+        expected: Leaves at the same paths, of the same shapes. Dtypes, devices and the types of
+            the containers may differ.
         rtol: By default that of `torch.testing.assert_close` for the less precise of a leaf's two
             dtypes: 1e-3 for f16, 1.6e-2 for bf16, 1.3e-6 for f32 and 1e-7 for f64.
         atol: Likewise: 1e-5, or 1e-7 for f64. Integers and bools always compare exactly.
         equal_nan: Whether NaN is close to NaN.
+
+    Raises:
+        ValueError: A path is in one tree alone, or two shapes differ. It lists all of these.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((actual, expected, rtol, atol))):
@@ -63,20 +69,29 @@ def assert_close(
             "Under jit, vmap or grad, return the result of `compare` or `allclose`"
         )
     given = [
-        None if value is None else float(api.check_tolerance(_NAMES.op, name, value))
+        None if value is None else float(check_tolerance(_NAMES.op, name, value))
         for name, value in [("rtol", rtol), ("atol", atol)]
     ]
     equal_nan = checks.static_bool(_NAMES.op, "equal_nan", equal_nan)
-    pairs, _ = pair_up(_NAMES, actual, expected, broadcast=False)
-    api.check_indexable(_NAMES, pairs)
-    with jax.ensure_compile_time_eval():
+    # A Python number is rounded to f32 before its pair's tolerances are known. If it is, their
+    # defaults are at least f32's.
+    for_numbers = _with_defaults(given, _DEFAULTS["float32"])
+    with jax.core.eval_context():  # concrete arrays are compared at once, even while tracing
+        pairs, _ = pair_up(_NAMES, actual, expected, for_numbers, broadcast=False)
+        check_indexable(_NAMES, pairs)
         if failures := _failures(pairs, given, equal_nan):
             raise AssertionError(_message(failures, len(pairs)))
 
 
-def _tolerances(pair: Pair, given: Sequence[float | None]) -> tuple[float, ...]:
+def _tolerances(pair: Pair, given: Sequence[float | None]) -> Tolerances:
     defaults = map(max, *(_DEFAULTS.get(x.dtype.name, (0.0, 0.0)) for x in (pair.a, pair.b)))
-    return tuple(default if x is None else x for x, default in zip(given, defaults, strict=True))
+    return _with_defaults(given, defaults)
+
+
+def _with_defaults(given: Sequence[float | None], defaults: Iterable[float]) -> Tolerances:
+    return Tolerances(
+        *(default if x is None else x for x, default in zip(given, defaults, strict=True))
+    )
 
 
 def _failures(
@@ -87,13 +102,13 @@ def _failures(
     for pair in pairs:
         groups[_tolerances(pair, given)].append(pair)
     failures = []
-    for (rtol, atol), group in groups.items():
-        for positions, results in call_by_group(kernels.summarise, group, rtol, atol, equal_nan):
+    for tolerances, group in groups.items():
+        for positions, results in call_by_group(kernels.summarise, group, tolerances, equal_nan):
             called = [group[position] for position in positions]
             *stacks, excesses = jax.device_get(results)
             found = unstack(stacks, [len(pair.shape) for pair in called])
             failures += [
-                _Failure(pair, (rtol, atol), api.Comparison(*fields), excess)
+                _Failure(pair, tolerances, api.Comparison(*fields), excess)
                 for pair, fields, excess in zip(called, found, excesses, strict=True)
                 if fields[0]
             ]

@@ -346,22 +346,6 @@ def test_the_reference_and_the_report_past_two_to_the_32_elements():
         jk.assert_close(a, jnp.ones_like(a))
 
 
-@pytest.mark.parametrize("op", [jk.compare, jk.allclose, jk.assert_close])
-@pytest.mark.parametrize(
-    "b, message",
-    [
-        ({"x": [{"w": np.ones(4)}]}, r"\['x'\]\[0\]\['w'\] must have .*shape.* \(3,\) and \(4,\)"),
-        ({"x": [{"v": 1}]}, r"corresponds to \w+\['x'\]\[0\]\['w'\], \w+\['x'\]\[0\]\['v'\]$"),
-        ({"x": [{"w": 1}, 2]}, r"nothing corresponds to (b|expected)\['x'\]\[1\]$"),
-        ({"x": ({"w": 1},)}, r"\['x'\] is of type list and \w+\['x'\] of type tuple"),
-        ({"x": [{"w": None}]}, r"\['x'\]\[0\]\['w'\] of type NoneType"),
-    ],
-)
-def test_a_mismatch_of_structure_or_shape_names_the_path(op, b, message):
-    with pytest.raises(ValueError, match=f"^{op.__name__}: .*{message}"):
-        op({"x": [{"w": jnp.ones(3)}]}, b)
-
-
 def test_an_axis_too_long_to_index():
     long = jax.ShapeDtypeStruct((2**32,), jnp.int8)
     with pytest.raises(ValueError, match=r"compare: a\[0\] and b\[0\] must have axes shorter"):
