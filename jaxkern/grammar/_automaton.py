@@ -1,4 +1,4 @@
-"""Takes an NFA through the compiler's passes, and keeps the result."""
+"""Runs the passes that take an NFA to its table: distances, determinize, and inline as needed."""
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import (
@@ -12,6 +12,7 @@ from jaxkern.grammar._limits import (
 from jaxkern.grammar._nfa import BYTES, NFA
 from jaxkern.grammar._passes.determinize import Conflict, determinize
 from jaxkern.grammar._passes.distances import NEVER, Alphabet, Distances, measure, measure_in
+from jaxkern.grammar._passes.inline import inline_call
 
 _MAX_INLINING_ROUNDS = 8
 
@@ -21,11 +22,14 @@ class NothingMatches(GrammarError):
 
 
 class Automaton:
-    """An NFA, and its table for writers that have every single byte."""
+    """An NFA, and its table for vocabularies that have a token for every byte."""
 
     def __init__(self, nfa: NFA) -> None:
         self.nfa = nfa
-        self._distances = measure(nfa)
+        try:
+            self._distances = measure(nfa)
+        except LimitError as error:
+            raise error.at(nfa.commonest_place(range(len(nfa.edges)))) from None
         _check(nfa, self._distances)
         try:
             self.table = determinize(nfa, self._distances)
@@ -33,10 +37,10 @@ class Automaton:
             self.table = self._inlined(conflict)
 
     def _inlined(self, conflict: Conflict) -> _table.Table:
-        """Where one grammar pushes on a byte that another just reads, copies the call in line."""
+        """Inlines the calls that conflict, one level in each round, until none does."""
         for _ in range(_MAX_INLINING_ROUNDS):
             try:
-                if not all(self.nfa.inline(*call) for call in sorted(conflict.calls)):
+                if not all(inline_call(self.nfa, *call) for call in sorted(conflict.calls)):
                     break
                 self._distances = measure(self.nfa)
                 return determinize(self.nfa, self._distances)
@@ -61,16 +65,16 @@ class Automaton:
                     "the vocabulary cannot spell any text of the grammar: it has no token of its "
                     f"own for {self._missing_bytes(alphabet)!r}"
                 )
-            if spelled == unspelled:
+            if (spelled.length, spelled.max_count) == (unspelled.length, unspelled.max_count):
                 return self.table
             counts = list(zip(spelled.max_count, unspelled.max_count, strict=True))
-            # A tighter bound on a state would also bar a piece that only passes through it.
-            if alphabet.longer_pieces and any(0 <= own < other for own, other in counts):
+            # A tighter bound on a state would also bar a token that only passes through it.
+            if alphabet.longer_tokens and any(0 <= own < other for own, other in counts):
                 raise GrammarError(
                     "the vocabulary cannot be held to the grammar's length bounds: it has no "
                     f"token of its own for {self._missing_bytes(alphabet)!r}"
                 )
-            # A state that no piece can go on from stays, since a piece may pass through it.
+            # A state that no token can go on from stays, since a token may pass through it.
             max_count = [own if own >= 0 else other for own, other in counts]
             distances = unspelled._replace(length=spelled.length, max_count=max_count)
             return determinize(self.nfa, distances)
@@ -89,11 +93,13 @@ class Automaton:
 def _check(nfa: NFA, distances: Distances) -> None:
     if distances.length[nfa.start] == NEVER:
         raise NothingMatches("the grammar matches no text")
-    if max(length for length in distances.length if length != NEVER) > MAX_SHORTEST_TEXT:
+    # Of the states past a limit, the one that is least so lies in the innermost place to blame.
+    too_long = [n for n in set(distances.length) if MAX_SHORTEST_TEXT < n < NEVER]
+    if too_long:
         raise LimitError(
             f"the grammar demands a text longer than the limit of {MAX_SHORTEST_TEXT:,} bytes"
-        )
-    if distances.deepest > MAX_DEPTH - FREE_DEPTH:
+        ).at(nfa.place_of(distances.length.index(min(too_long))))
+    if max(distances.depth) > MAX_DEPTH - FREE_DEPTH:
         raise LimitError(
             f"the grammar demands nesting deeper than the limit of {MAX_DEPTH - FREE_DEPTH} levels"
-        )
+        ).at(nfa.place_of(distances.depth.index(MAX_DEPTH - FREE_DEPTH + 1)))

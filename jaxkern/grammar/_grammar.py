@@ -13,7 +13,7 @@ from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
 from jaxkern.grammar._frontends import dfa, json_schema, regex
-from jaxkern.grammar._limits import GrammarError, metered
+from jaxkern.grammar._limits import GrammarError, metered, shown, spend
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._passes.encode import Encoder
 from jaxkern.grammar._regular import languages
@@ -57,18 +57,22 @@ class Grammar:
             accepting: `bool[S]`, the states in which the text is complete.
             start: The first state.
         """
-        with metered():
-            return cls._compile(dfa.translate(transitions, accepting, start))
+        first = _checked_index("from_dfa: start", start)
+        with metered("from_dfa: transitions"):
+            return cls._compile(dfa.translate(transitions, accepting, first))
 
     @classmethod
     def from_choices(cls, choices: Iterable[str]) -> Grammar:
         """Exactly one of `choices`, which are plain text."""
-        if isinstance(choices, str | bytes) or not isinstance(choices, Iterable):
-            raise TypeError(f"from_choices: choices must be a list of str, got {choices!r}")
-        texts = [_checked_text(f"from_choices: choice {i}", c) for i, c in enumerate(choices)]
-        if not texts:
-            raise GrammarError("from_choices: choices is empty, so no text could match")
-        with metered():
+        if isinstance(choices, str | bytes | bytearray) or not isinstance(choices, Iterable):
+            raise TypeError(f"from_choices: choices must be a list of str, got {shown(choices)}")
+        with metered("from_choices: choices"):
+            texts = []
+            for index, choice in enumerate(choices):
+                texts.append(_checked_text(f"from_choices: choice {index}", choice))
+                spend(1 + len(choice) // 64)
+            if not texts:
+                raise GrammarError("from_choices: choices is empty, so no text could match")
             return cls._from_language(languages.one_of(texts))
 
     @classmethod
@@ -76,12 +80,15 @@ class Grammar:
         r"""The texts that `re.fullmatch(pattern, text)` accepts.
 
         The syntax is Python's, with `\p{..}` for general categories. Back-references, look-around,
-        atomic groups and possessive repeats are refused.
+        atomic groups and possessive repeats are refused. So are POSIX classes, nested sets and set
+        operators, which Python reads as plain characters.
         """
         if not isinstance(pattern, str):
             raise TypeError(f"from_regex: pattern must be a str, got {type(pattern).__name__}")
-        with metered():
-            return cls._from_language(regex.full_match(pattern))
+        with metered("from_regex"):
+            parsed = regex.parse(pattern, ecma=False)
+            with parsed.blamed():
+                return cls._from_language(regex.language_of(parsed))
 
     @classmethod
     def from_json_schema(
@@ -102,7 +109,7 @@ class Grammar:
             lenient: Whether to drop a keyword that cannot be enforced, with a warning, instead of
                 raising `GrammarError`.
         """
-        with metered():
+        with metered("#"):
             nfa, dropped = json_schema.translate(schema, whitespace, extra_properties, lenient)
             for message in dropped:
                 warnings.warn(f"{message}; it is dropped", stacklevel=2)
@@ -124,7 +131,7 @@ class Grammar:
     @classmethod
     def text_until(cls, marker: str | SupportsIndex) -> Grammar:
         """Any text, up to and including the first `marker`: a text, or a special token's id."""
-        with metered():
+        with metered("text_until: marker"):
             if not isinstance(marker, str):
                 token = cls.token(_checked_token("text_until: marker", marker, "a str or an int"))
                 return cls._from_language(languages.ANY_TEXT) + token
@@ -143,23 +150,23 @@ class Grammar:
     def __add__(self, other: Grammar) -> Grammar:
         if not isinstance(other, Grammar):
             return NotImplemented
-        nfa = NFA()
-        first, second = (nfa.include(part._automaton.nfa) for part in (self, other))
-        nfa.add_epsilon(nfa.start, first.start)
-        nfa.add_epsilon(first.end, second.start)
-        nfa.add_epsilon(second.end, nfa.end)
-        with metered():
+        with metered("a + b"):
+            nfa = NFA()
+            first, second = (nfa.include(part._automaton.nfa) for part in (self, other))
+            nfa.add_epsilon(nfa.start, first.start)
+            nfa.add_epsilon(first.end, second.start)
+            nfa.add_epsilon(second.end, nfa.end)
             return self._compile(nfa)
 
     def __or__(self, other: Grammar) -> Grammar:
         if not isinstance(other, Grammar):
             return NotImplemented
-        nfa = NFA()
-        for part in (self, other):
-            start, end = nfa.include(part._automaton.nfa)
-            nfa.add_epsilon(nfa.start, start)
-            nfa.add_epsilon(end, nfa.end)
-        with metered():
+        with metered("a | b"):
+            nfa = NFA()
+            for part in (self, other):
+                start, end = nfa.include(part._automaton.nfa)
+                nfa.add_epsilon(nfa.start, start)
+                nfa.add_epsilon(end, nfa.end)
             return self._compile(nfa)
 
     def __repr__(self) -> str:
@@ -176,9 +183,17 @@ def _checked_text(name: str, text: object) -> str:
     return text
 
 
+def _checked_index(name: str, value: Any, wanted: str = "an int") -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}") from None
+
+
 def _checked_token(name: str, token: object, wanted: str = "an int") -> int:
-    if isinstance(token, bool) or not isinstance(token, SupportsIndex):
-        raise TypeError(f"{name} must be {wanted}, got {type(token).__name__}")
-    if not 0 <= operator.index(token) < 1 << 31:
-        raise GrammarError(f"{name} must be a token id, from 0 to 2**31 - 1, got {token}")
-    return operator.index(token)
+    if isinstance(token, bool):
+        raise TypeError(f"{name} must be {wanted}, got bool")
+    token_id = _checked_index(name, token, wanted)
+    if not 0 <= token_id < 1 << 31:
+        raise GrammarError(f"{name} must be a token id, from 0 to 2**31 - 1, got {token_id}")
+    return token_id

@@ -1,9 +1,19 @@
-"""The compiler's error, and the limits that keep its time and memory bounded."""
+"""The compiler's errors, and the limits that keep its time and memory bounded.
+
+Every loop whose length depends on the input calls `spend`, in proportion to the time that it takes
+or the memory that it keeps, whichever is more.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import contextvars
-import gc
-from collections.abc import Iterator
+import reprlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 class GrammarError(ValueError):
@@ -19,13 +29,21 @@ class UnenforceableError(GrammarError):
 class LimitError(GrammarError):
     """A grammar is too large. No part of the compiler catches this to try another way."""
 
+    has_place = False
+
+    def at(self, place: str) -> LimitError:
+        """Starts the message with `place`, unless it has a more exact one already."""
+        if place and not self.has_place:
+            self.args, self.has_place = (f"{place}: {self}",), True
+        return self
+
 
 MAX_STATES = 250_000
 MAX_SHORTEST_TEXT = 1 << 20
-# A row nests freely to FREE_DEPTH frames, and past that only as its shortest way out demands.
+# A row nests freely to FREE_DEPTH frames, and past that only as its shortest completion demands.
 FREE_DEPTH = 40
 MAX_DEPTH = 2 * FREE_DEPTH
-# A step is about a microsecond. Counting steps, not seconds, refuses the same input everywhere.
+# A step is about a microsecond, or 128 bytes. Unlike a clock, steps are the same on every machine.
 MAX_STEPS = 3_000_000
 STEPS_AT_ONCE = 1000  # A tight loop saves up this many, as a call of `spend` costs about a step.
 
@@ -33,20 +51,34 @@ _steps_left: contextvars.ContextVar[list[int]] = contextvars.ContextVar("steps_l
 
 
 @contextlib.contextmanager
-def metered() -> Iterator[None]:
-    """Gives the enclosed compilation MAX_STEPS to spend."""
+def metered(place: str = "") -> Iterator[None]:
+    """Gives the enclosed compilation MAX_STEPS to spend. `place` names its whole input."""
     token = _steps_left.set([MAX_STEPS])
-    # A compilation makes many objects and few cycles, so collections would only take its time.
-    collects = gc.isenabled()
-    gc.disable()
     try:
-        yield
-    except RecursionError:
-        raise LimitError("the grammar's references nest past Python's recursion limit") from None
+        with located(place):
+            yield
     finally:
         _steps_left.reset(token)
-        if collects:
-            gc.enable()
+
+
+class located:
+    """Names `place` in the error for a limit that is passed inside. The innermost place wins.
+
+    It is entered for every subschema, where `contextlib.contextmanager` would be too slow.
+    """
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, LimitError):
+            error.at(self._place)
+        elif isinstance(error, RecursionError):
+            message = "the grammar's references nest past Python's recursion limit"
+            raise LimitError(message).at(self._place) from None
 
 
 def spend(steps: int) -> None:
@@ -62,3 +94,41 @@ def spend(steps: int) -> None:
 def check_states(count: int) -> None:
     if count > MAX_STATES:
         raise LimitError(f"the grammar is too large: it passes the limit of {MAX_STATES:,} states")
+
+
+class StepBoundedCache(Generic[T]):
+    """Keeps a function's most recently used results, up to MAX_STEPS' worth in all.
+
+    `functools.lru_cache` bounds only the number of results, and one can take hundreds of megabytes.
+    """
+
+    def __init__(self, function: Callable[[str], T]) -> None:
+        self._function = function
+        self._results: dict[str, tuple[T, int]] = {}  # With their steps, least recently used first.
+        self._steps = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, text: str) -> T:
+        with self._lock:
+            if text in self._results:
+                self._results[text] = self._results.pop(text)
+                return self._results[text][0]
+        left = _steps_left.get()
+        before = left[0]
+        result = self._function(text)
+        with self._lock:
+            if text not in self._results:
+                self._results[text] = (result, before - left[0])
+                self._steps += before - left[0]
+            while self._steps > MAX_STEPS:
+                self._steps -= self._results.pop(next(iter(self._results)))[1]
+        return result
+
+
+_abbreviator = reprlib.Repr()
+_abbreviator.maxlevel, _abbreviator.maxstring, _abbreviator.maxother = 2, 100, 100
+
+
+def shown(value: object) -> str:
+    """A `repr` for error messages, which stays short and quick however large the value is."""
+    return _abbreviator.repr(value)

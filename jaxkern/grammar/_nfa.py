@@ -1,15 +1,25 @@
-"""The form that every grammar is first built in: rules of states that read bytes and call rules."""
+"""The form that every front end produces: a set of rules, each an NFA over bytes.
+
+A state has edges that read a symbol, ε-edges that read nothing, and calls of other rules. Together
+the rules are a nondeterministic pushdown automaton. Each stack frame also has one counter, so that
+a bound such as `maxLength` takes no states.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+import bisect
+import collections
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from jaxkern.grammar._limits import check_states
+from jaxkern.grammar._limits import check_states, spend
 
 # Bit b is byte b, and bit 256 + k is the k-th special token that the NFA names.
 Symbols: TypeAlias = int
 BYTES: Symbols = (1 << 256) - 1
 UNBOUNDED = 1 << 30
+
+T = TypeVar("T")
 
 
 class Rule(NamedTuple):
@@ -20,7 +30,10 @@ class Rule(NamedTuple):
 
 
 class FreeText(NamedTuple):
-    """From such a state plain text of up to `room` characters goes on, and no longer text does."""
+    """Marks a state that allows any plain text of up to `room` characters, and none that is longer.
+
+    Plain text is made of `charset.PLAIN`. Most tokens are, so the mask judges them by length alone.
+    """
 
     room: int
     region: int  # The index in `NFA.regions` of the states that it can lead to.
@@ -28,28 +41,46 @@ class FreeText(NamedTuple):
 
 
 class NFA:
-    """A nondeterministic automaton with a stack, and one counter for each frame."""
+    """All the rules of a grammar, whose states are numbered together."""
 
     def __init__(self) -> None:
-        self.edges: list[list[tuple[Symbols, int]]] = []
-        self.calls: dict[int, list[tuple[int, int]]] = {}  # A rule's start, and where it returns.
-        self.epsilons: dict[int, list[int]] = {}  # Moves that read nothing.
+        # These hold plain tuples of ints, which Python's garbage collector stops tracking. Lists
+        # for each state would set off full collections, which take longer than most compilations.
+        self.edges: list[tuple[tuple[Symbols, int], ...]] = []
+        self.calls: dict[int, tuple[tuple[int, int], ...]] = {}  # A rule's start, and the return.
+        self.epsilons: dict[int, tuple[int, ...]] = {}
         self.counted: set[int] = set()  # An edge or a call into one of these adds 1 to the count.
         self.ends: dict[int, int] = {}  # Each rule's end, and the most that the rule may count.
         self.free_text: dict[int, FreeText] = {}
         self.regions: list[list[int]] = []
         self.special_tokens: list[int] = []
+        # For error messages: the states from each number on were made for that place in the input.
+        self._places: list[tuple[int, str]] = [(0, "")]
         self.start, self.end = self.add_rule()
 
+    def set_place(self, place: str) -> None:
+        """Says which place in the input the states that are added next come from."""
+        self._places.append((len(self.edges), place))
+
+    def place_of(self, state: int) -> str:
+        after = bisect.bisect_right(self._places, state, key=lambda mark: mark[0])
+        return self._places[after - 1][1]
+
+    def commonest_place(self, states: Iterable[int]) -> str:
+        """The place that most of `states` come from, judged by a sample of them."""
+        listed = list(states)
+        counts = collections.Counter(map(self.place_of, listed[:: 1 + len(listed) // 10_000]))
+        return max(counts, key=counts.__getitem__, default="")
+
     def add_state(self) -> int:
-        self.edges.append([])
+        self.edges.append(())
         return len(self.edges) - 1
 
     def add_states(self, count: int) -> int:
         """Adds consecutive states, and returns the first."""
         first = len(self.edges)
         check_states(first + count)
-        self.edges.extend([[] for _ in range(count)])
+        self.edges += [()] * count
         return first
 
     def add_rule(self, max_count: int | None = None) -> Rule:
@@ -58,21 +89,21 @@ class NFA:
         return Rule(start, start + 1)
 
     def add_edge(self, source: int, symbols: Symbols, target: int) -> None:
-        self.edges[source].append((symbols, target))
+        self.edges[source] += ((symbols, target),)
 
     def add_call(self, source: int, rule_start: int, target: int) -> None:
-        self.calls.setdefault(source, []).append((rule_start, target))
+        _append(self.calls, source, (rule_start, target))
 
     def add_epsilon(self, source: int, target: int) -> None:
-        self.epsilons.setdefault(source, []).append(target)
+        _append(self.epsilons, source, target)
 
     def add_bytes(self, source: int, text: bytes, target: int) -> None:
         """Adds a path that reads `text`, which is not empty."""
         state = self.add_states(len(text) - 1)
         for byte in text[:-1]:
-            self.edges[source].append((1 << byte, state))
+            self.edges[source] += ((1 << byte, state),)
             source, state = state, state + 1
-        self.edges[source].append((1 << text[-1], target))
+        self.edges[source] += ((1 << text[-1], target),)
 
     def symbol_of(self, token: int) -> Symbols:
         if token not in self.special_tokens:
@@ -80,7 +111,8 @@ class NFA:
         return 1 << (256 + self.special_tokens.index(token))
 
     def include(self, other: NFA) -> Rule:
-        """Copies `other` in, and returns its start and end as ordinary states to link to."""
+        """Copies `other` in, and returns its start and end as ordinary states."""
+        spend(sum(map(len, other.edges)) // 2)
         shift = self.add_states(len(other.edges))
         renamed = [self.symbol_of(token) for token in other.special_tokens]
 
@@ -90,11 +122,13 @@ class NFA:
             tokens = (new for k, new in enumerate(renamed) if symbols >> (256 + k) & 1)
             return symbols & BYTES | sum(tokens)
 
-        self.edges[shift:] = [[(rename(on), to + shift) for on, to in row] for row in other.edges]
+        self.edges[shift:] = [
+            tuple([(rename(on), to + shift) for on, to in row]) for row in other.edges
+        ]
         for state, calls in other.calls.items():
-            self.calls[state + shift] = [(rule + shift, to + shift) for rule, to in calls]
-        for state, links in other.epsilons.items():
-            self.epsilons[state + shift] = [to + shift for to in links]
+            self.calls[state + shift] = tuple([(rule + shift, to + shift) for rule, to in calls])
+        for state, targets in other.epsilons.items():
+            self.epsilons[state + shift] = tuple([to + shift for to in targets])
         self.counted.update(state + shift for state in other.counted)
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
         for state, text in other.free_text.items():
@@ -102,28 +136,8 @@ class NFA:
         self.regions.extend([state + shift for state in region] for region in other.regions)
         return Rule(other.start + shift, other.end + shift)
 
-    def inline(self, source: int, rule_start: int, target: int) -> bool:
-        """Replaces a call by a copy of its rule. A rule that counts needs its frame: False."""
-        originals = [rule_start]
-        copies = {rule_start: self.add_state()}
 
-        def copy_of(state: int) -> int:
-            if state in self.ends:
-                return target
-            if state not in copies:
-                copies[state] = self.add_states(1)
-                originals.append(state)
-            return copies[state]
-
-        for state in originals:
-            if state in self.counted:
-                return False
-            for symbols, following in self.edges[state]:
-                self.add_edge(copies[state], symbols, copy_of(following))
-            for rule, following in self.calls.get(state, ()):
-                self.add_call(copies[state], rule, copy_of(following))
-            for following in self.epsilons.get(state, ()):
-                self.add_epsilon(copies[state], copy_of(following))
-        self.calls[source].remove((rule_start, target))
-        self.add_epsilon(source, copies[rule_start])
-        return True
+def _append(by_state: dict[int, tuple[T, ...]], state: int, item: T) -> None:
+    items = by_state[state] = (*by_state.get(state, ()), item)
+    if len(items) > 128:
+        spend(len(items) // 128)

@@ -1,10 +1,14 @@
 """Grammars from tables, choices and markers, and their combinations."""
 
+import gc
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import jaxkern.grammar
 from jaxkern import Grammar, GrammarError
 
 
@@ -63,6 +67,33 @@ def test_bytes_combine_with_characters():
 DEAD = np.full((2, 256), -1)
 
 
+def test_numpy_integers_are_whole_numbers():
+    assert Grammar.from_dfa(DEAD, [False, True], np.uint8(1)).matches("")
+    for build in (Grammar.token, Grammar.text_until):
+        assert build(np.int64(300))._automaton.nfa.special_tokens == [300]
+
+
+def test_the_garbage_collector_stays_on_while_compiling():
+    seen = []
+
+    class Model:
+        @staticmethod
+        def model_json_schema():
+            seen.append(gc.isenabled())
+            return {}
+
+    Grammar.from_json_schema(Model)
+    assert seen == [True]
+
+
+def test_the_compiler_imports_no_jax():
+    paths = list(Path(jaxkern.grammar.__file__).parent.rglob("*.py"))
+    source = "\n".join(path.read_text("utf-8") for path in paths)
+    imported = set(re.findall(r"^\s*(?:from|import) (jax[\w.]*)", source, re.MULTILINE))
+    outside = {name for name in imported if not name.startswith("jaxkern.grammar")}
+    assert outside == {"jaxkern._serialization"}
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -70,6 +101,13 @@ DEAD = np.full((2, 256), -1)
         (lambda: Grammar({"type": "string"}), TypeError, "class method"),
         (lambda: Grammar.from_choices("yes"), TypeError, "list of str"),
         (lambda: Grammar.from_choices(["a", 1]), TypeError, "choice 1"),
+        (lambda: Grammar.from_choices(b"yes"), TypeError, "list of str"),
+        (lambda: Grammar.from_choices([b"yes"]), TypeError, "choice 0 must be a str, got bytes"),
+        (lambda: Grammar.from_regex(b"a"), TypeError, "pattern must be a str, got bytes"),
+        (lambda: Grammar.text_until(b"a"), TypeError, "marker must be a str or an int, got bytes"),
+        (lambda: Grammar.token(np.arange(2)), TypeError, "token_id must be an int"),
+        (lambda: Grammar.from_dfa(DEAD, [True, True], 0.0), TypeError, "start must be an int"),
+        (lambda: Grammar.from_dfa([[0], []], [True]), GrammarError, "transitions is not an array"),
         (lambda: Grammar.from_choices([]), GrammarError, "empty"),
         (lambda: Grammar.from_choices(["a\ud800"]), GrammarError, "surrogate at position 1"),
         (lambda: Grammar.from_choices(["a" * 10**6]), GrammarError, "limit"),

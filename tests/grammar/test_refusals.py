@@ -1,12 +1,10 @@
-"""Schemas that are malformed, cannot be enforced or match nothing, and input past the limits."""
+"""Schemas that are malformed, cannot be enforced or match nothing."""
 
-import functools
 import re
 
 import pytest
 
 from jaxkern import Grammar, GrammarError
-from support.time_limit import processor_seconds
 
 
 def at_property(schema):
@@ -51,6 +49,8 @@ def test_an_unenforceable_keyword_is_refused_or_dropped(schema, keyword):
         ({"multipleOf": 0}, "/multipleOf: must be above 0"),
         ({"enum": "abc"}, "/enum: must be an array"),
         ({"const": {1, 2}}, "/const: must hold JSON values"),
+        ({"enum": ["a", b"b"]}, "/enum/1: must hold JSON values"),
+        ({"pattern": b"a"}, "/pattern: must be a string"),
         ({"anyOf": {}}, "/anyOf: must be an array"),
         ({"pattern": "a("}, "/pattern: missing.*position 1"),
         ({"$ref": "#/$defs/gone"}, r"/\$ref: the schema has nothing at"),
@@ -86,7 +86,8 @@ def test_a_schema_that_nothing_satisfies_says_so(schema):
         ("schema.json", {}, GrammarError, "pass a file as a Path"),
         (b'{"a": "\xff"}', {}, GrammarError, "not valid JSON"),
         (None, {}, TypeError, "schema must be"),
-        ({"properties": {1: {}}}, {}, GrammarError, "keys must be strings"),
+        ({"$schema": b"http://json-schema.org/draft-04/schema"}, {}, GrammarError, "a string"),
+        ({}, {"whitespace": b" ?"}, TypeError, "whitespace must be a regex as a str"),
         ({}, {"whitespace": "x?"}, GrammarError, "whitespace must match only"),
         ({}, {"whitespace": None}, TypeError, "whitespace"),
     ],
@@ -96,52 +97,30 @@ def test_bad_arguments(schema, options, error, message):
         Grammar.from_json_schema(schema, **options)
 
 
-def nested_arrays(depth, **keywords):
-    wrap = lambda inner, _: {"type": "array", "items": inner, **keywords}  # noqa: E731
-    return functools.reduce(wrap, range(depth), {})
-
-
-def from_here_on(code_point):
-    return f"[{chr(code_point)}-\U0010ffff]"
-
-
-def doubling(times):
-    pair = lambda n: {key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}  # noqa: E731
-    levels = {
-        str(n): {"type": "object", "properties": pair(n), "required": ["a", "b"]}
-        for n in range(times)
-    }
-    return {"$ref": "#/$defs/0", "$defs": levels | {str(times): {"type": "null"}}}
-
-
 @pytest.mark.parametrize(
-    "build",
+    ("schema", "place"),
     [
-        lambda: Grammar.from_regex("(a|b)*a(a|b){40}"),
-        lambda: Grammar.from_regex("(a{1000}){1000}"),
-        lambda: Grammar.from_regex(r"([\w\U0010fff0]{1000}){1000}"),
-        lambda: Grammar.from_regex(r"((|bb.\B){0,90}){90,}"),
-        lambda: Grammar.from_regex("(" * 10_000 + ")" * 10_000),
-        lambda: Grammar.from_regex("a{" + "9" * 5000 + "}"),
-        lambda: Grammar.from_regex("(?i)" + "".join(map(from_here_on, range(0x20000, 0x28000)))),
-        lambda: Grammar.from_json_schema(
-            {"allOf": [{"not": {"multipleOf": step}} for step in range(2, 1000)]}
+        ({1: {}}, ""),
+        ({"properties": {True: {}}}, "/properties"),
+        ({"patternProperties": {b"^a": {}}}, "/patternProperties"),
+        ({"dependentRequired": {None: []}}, "/dependentRequired"),
+        ({"$defs": {"unused": {"anyOf": [{2: 2}]}}}, "/$defs/unused/anyOf/0"),
+        ({"const": {"a": [{1: 2}]}}, "/const/a/0"),
+        ({"enum": [0, {1: 2}]}, "/enum/1"),
+        (
+            {"$ref": "#/properties/a~1b/x-lib", "x-lib": {"properties": {1: {}}}},
+            "/x-lib/properties",
         ),
-        lambda: Grammar.from_json_schema(doubling(40)),
-        lambda: Grammar.from_json_schema(nested_arrays(10_000)),
-        lambda: Grammar.from_json_schema('{"items":' * 10_000 + "{}" + "}" * 10_000),
-        lambda: Grammar.from_json_schema(nested_arrays(50, minItems=1)),
-        lambda: Grammar.from_json_schema({"minLength": 10**9}),
-        lambda: Grammar.from_json_schema({"minLength": 10**5000}),
     ],
 )
-def test_input_past_a_limit_is_refused(build):
-    # The clock is only there to end a hang: the fuzzers hold refusals to a tighter limit.
-    with processor_seconds(15), pytest.raises(GrammarError, match="limit"):
-        build()
+def test_a_key_that_is_not_a_string_is_named_by_pointer(schema, place):
+    with pytest.raises(GrammarError, match=re.escape(f"#/properties/a~1b{place}: keys must be")):
+        Grammar.from_json_schema(at_property(schema))
 
 
-def test_many_ranges_to_avoid_are_refused_in_time():
-    ranges = [{"minimum": n * 1.37, "maximum": n * 1.37 + 1} for n in range(5000)]
-    with processor_seconds(15), pytest.raises(GrammarError, match=r"limit|512 cases"):
-        Grammar.from_json_schema({"not": {"anyOf": ranges}})
+@pytest.mark.parametrize("keyword", ["default", "examples", "x-responses"])
+def test_an_annotation_may_have_any_keys(keyword):
+    annotation = {200: {"properties": {None: b""}}}
+    schema = {"$ref": "#n", "$defs": {"n": {"$anchor": "n", "type": "null"}}, keyword: annotation}
+    grammar = Grammar.from_json_schema(schema)
+    assert grammar.matches("null") and not grammar.matches("1")

@@ -1,5 +1,6 @@
 """Regexes mean what they do in `re`, and a schema's `pattern` what it does in ECMA-262."""
 
+import itertools
 import json
 import re
 
@@ -77,6 +78,8 @@ def test_only_well_formed_utf8_matches(text):
         (r"^(?i:\W)$", ["-", "\u0131"], ["k", "\u017f", "\u212a"]),
         (r"^(?i:[^\P{Lu}])$", ["\u2102"], ["a", "A"]),
         (r"^(?i:[^\W\d])$", ["k", "S", "\u017f"], ["1", "-"]),
+        (r"(?a)^\s$", [" "], ["\xa0"]),
+        (r"(?u)^\W$", ["-"], ["é"]),
         ("(?<$>a)|(?<$>b)", ["a", "b"], ["c"]),
     ],
 )
@@ -106,3 +109,58 @@ def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
 def test_refusals_name_the_place(pattern, message):
     with pytest.raises(GrammarError, match=message):
         Grammar.from_regex(pattern)
+
+
+OTHER_DIALECTS = [
+    ("^[[:alpha:]]+$", "POSIX class.*position 2"),
+    ("[^[:space:]]", "POSIX class.*position 2"),
+    ("[_[:^digit:]-]", "POSIX class.*position 2"),
+    ("[[:digit:]+]", "POSIX class.*position 1"),
+    ("[[:<:]]a", "POSIX class.*position 1"),
+    ("[[.hyphen.]]", "POSIX class.*position 1"),
+    ("[[=e=]]", "POSIX class.*position 1"),
+    ("[a-z-[aeiou]]", "nested set.*position 5"),
+    ("[a-d[m-p]]+", "nested set.*position 4"),
+    ("[[a-c]x[d-f]y]", "nested set.*position 1"),
+    ("[a-z&&[^aeiou]]", "operator &&.*position 4"),
+    (r"[\w&&\D]", "operator &&.*position 3"),
+    (r"[\w--\d]", "operator --.*position 3"),
+    ("[a-z--aeiou]", "operator --.*position 4"),
+    ("[a-g~~b-h]", "operator ~~.*position 4"),
+]
+
+
+@pytest.mark.parametrize(("pattern", "message"), [*OTHER_DIALECTS, ("[a||b]", r"operator \|\|")])
+def test_another_dialects_syntax_is_refused(pattern, message):
+    with pytest.raises(GrammarError, match=message):
+        Grammar.from_regex(pattern)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        *OTHER_DIALECTS,
+        ("^[]a]$", "first member.*position 2"),
+        ("^[^]a]$", "first member.*position 3"),
+        ("a{1, 3}", "brace.*position 1"),
+        (r"\b{start}a", "brace.*position 2"),
+    ],
+)
+def test_a_schema_refuses_another_dialects_syntax(pattern, message):
+    with pytest.raises(GrammarError, match=f"#/pattern cannot be enforced.*{message}"):
+        Grammar.from_json_schema({"pattern": pattern})
+    with pytest.raises(GrammarError, match=f"#/patternProperties/.*{message}"):
+        Grammar.from_json_schema({"patternProperties": {pattern: False}})
+
+
+@pytest.mark.filterwarnings("ignore:Possible:FutureWarning")
+@pytest.mark.parametrize(
+    "pattern",
+    [r"[[\]]", "[[]a]", r"\[[^[\]]*]", "[[a]+]", "[a[]", "[:a:]", "[+--]", "[a&&]", r"[\[:a:]]"],
+)
+def test_brackets_and_marks_are_otherwise_characters(pattern):
+    texts = ["".join(text) for n in range(4) for text in itertools.product("[]a:,&", repeat=n)]
+    expected = set(filter(re.compile(pattern).fullmatch, texts))
+    assert expected and accepted(pattern, texts) == expected
+    in_schema = Grammar.from_json_schema({"pattern": f"^{pattern}$"})
+    assert {text for text in texts if in_schema.matches(json.dumps(text))} == expected

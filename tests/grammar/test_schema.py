@@ -8,6 +8,7 @@ import random
 import uuid
 from typing import Annotated, Literal
 
+import numpy as np
 import pytest
 
 from jaxkern import Grammar, GrammarError
@@ -240,6 +241,24 @@ def test_formats(name, valid, invalid):
 )
 def test_numbers_hold_as_decimals_and_as_floats(schema, valid, invalid):
     check(Grammar.from_json_schema(schema), valid, invalid)
+
+
+@pytest.mark.parametrize("whole", [np.uint8, np.int32, np.int64])
+def test_numpy_integers_are_whole_numbers(whole):
+    one, two, nine = whole(1), whole(2), whole(9)
+    for schema, valid, invalid in [
+        ({"minimum": two, "exclusiveMaximum": nine, "multipleOf": two}, ["2", "8"], ["0", "3"]),
+        ({"minLength": one, "maxLength": two}, ['"a"'], ['""', '"abc"']),
+        ({"minItems": one, "maxItems": two}, ["[1]"], ["[]", "[1,2,3]"]),
+        ({"minProperties": one, "maxProperties": one}, ['{"a":1}'], ["{}", '{"a":1,"b":1}']),
+        ({"enum": [one, [two], {"a": nine}]}, ["1", "[2]", '{"a":9}'], ["2", "true"]),
+    ]:
+        check(Grammar.from_json_schema(schema), valid, invalid)
+
+
+def test_numpy_numbers_are_read_as_they_print():
+    check(Grammar.from_json_schema({"const": np.uint64(2**64 - 1)}), [str(2**64 - 1)], [str(2**64)])
+    check(Grammar.from_json_schema({"maximum": np.float32(0.1)}), ["0.1"], ["0.100000001"])
 
 
 def test_random_bounds_and_steps():

@@ -1,6 +1,17 @@
-"""The shortest way to finish from each state of an NFA.
+"""Finds the shortest completion of each NFA state: the least text that ends the state's rule.
 
-This trims dead ends, bounds the counters, and lets a mask steer a row to finish within its budget.
+For the rules `start = A "!"` and `A = "[" "1"* "]"`, working back from each rule's end:
+
+    inside A, before "1" or "]"    1        start's state before "!"    1
+    A's start                      2        start's first state         2 + 1
+
+A call is an edge with two heads, the callee's start and the state that it returns to, and costs the
+sum of both. So this is a shortest path in a hypergraph, which Knuth's generalization of Dijkstra's
+algorithm finds.
+
+The result has three uses. A state with no completion is a dead end, and is dropped. A completion
+that counts k in a rule bounded by n is possible only up to a count of n - k, which sets the guards.
+And the lengths let a mask steer a row to finish within its budget.
 """
 
 from __future__ import annotations
@@ -8,6 +19,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -19,32 +31,29 @@ NEVER = 1 << 29
 
 @dataclasses.dataclass(frozen=True)
 class Alphabet:
-    """The pieces that a text is written in, at a cost of 1 each."""
+    """The tokens that a completion is planned in, at a cost of 1 each."""
 
     single_bytes: Symbols = BYTES
-    # Sorted. Only pieces that hold some other byte matter, as single bytes can spell the rest.
-    longer_pieces: Sequence[bytes] = ()
+    # Sorted. Only tokens that hold some other byte matter, as single bytes can spell the rest.
+    longer_tokens: Sequence[bytes] = ()
 
 
 class Distances(NamedTuple):
-    """For each state, facts about its shortest way to the end of its own rule."""
+    """For each state, facts about its shortest completion."""
 
-    length: list[int]  # NEVER where there is no way.
-    max_count: list[int]  # The highest count at which that way is still open.
-    rule_end: list[int]
-    deepest: int  # The most frames that any of these ways pushes.
+    length: list[int]  # NEVER where there is none.
+    max_count: list[int]  # The highest count at which it is still possible.
+    rule_end: list[int]  # The end of the state's rule, or -1 for a dead end.
+    depth: list[int]  # How many frames deep it nests.
 
 
-# A state to go on from, and what its frame has counted on the way there.
+# A state to go on from, and what its frame has counted so far.
 _Frame: TypeAlias = tuple[int, int]
 
 
-class _Way(NamedTuple):
-    """`source` is finished by paying `cost`, then finishing each frame, its own being the first."""
-
-    source: int
-    cost: int
-    frames: tuple[_Frame, ...]
+# A source, a cost and frames. The source is completed by paying the cost and then completing each
+# frame, of which the first is its own.
+_Hyperedge: TypeAlias = tuple[int, int, tuple[_Frame, ...]]
 
 
 def measure(nfa: NFA) -> Distances:
@@ -53,52 +62,62 @@ def measure(nfa: NFA) -> Distances:
 
 
 def measure_in(nfa: NFA, alphabet: Alphabet) -> Distances:
-    """Distances in single bytes of `alphabet`, and in its longer pieces where those fall short."""
+    """Distances in single bytes of `alphabet`, and in its longer tokens where those fall short."""
     distances = _shortest(nfa, alphabet.single_bytes, [])
-    if not alphabet.longer_pieces:
+    if not alphabet.longer_tokens:
         return distances
-    ways = [
-        way
+    hyperedges = [
+        hyperedge
         for state, length in enumerate(distances.length)
         if length == NEVER
-        for way in _ways_by_piece(nfa, state, alphabet.longer_pieces)
+        for hyperedge in _token_hyperedges(nfa, state, alphabet.longer_tokens)
     ]
-    return _shortest(nfa, alphabet.single_bytes, ways) if ways else distances
+    return _shortest(nfa, alphabet.single_bytes, hyperedges) if hyperedges else distances
 
 
-def _shortest(nfa: NFA, single_bytes: Symbols, ways: list[_Way]) -> Distances:
-    """Knuth's form of Dijkstra's algorithm, run backwards from the end of every rule."""
+def _shortest(nfa: NFA, single_bytes: Symbols, hyperedges: list[_Hyperedge]) -> Distances:
+    """Knuth's generalization of Dijkstra's algorithm, run backwards from the end of every rule."""
     size, counted = len(nfa.edges), nfa.counted
-    spend(3 * size)
+    calls, epsilons = (sum(map(len, kind.values())) for kind in (nfa.calls, nfa.epsilons))
+    spend(3 * size + 2 * calls + epsilons // 2 + sum(map(len, nfa.edges)) // 4)
     usable = single_bytes | ~BYTES
-    edges_into: list[list[int]] = [[] for _ in range(size)]
+    # Most states have one edge into them. A list for each would burden the garbage collector.
+    first_into = [-1] * size
+    more_into: dict[int, list[int]] = {}
     for state, edges in enumerate(nfa.edges):
         for symbols, target in edges:
-            if symbols & usable:
-                edges_into[target].append(state)
-    # A state with one way out needs no turn in the queue.
-    queued = {*nfa.epsilons, *nfa.calls, *(way.source for way in ways)}
+            if not symbols & usable:
+                continue
+            if first_into[target] < 0:
+                first_into[target] = state
+            else:
+                more_into.setdefault(target, []).append(state)
+    # A state with a single edge has no rival completion, so it can skip the heap.
+    queued = {*nfa.epsilons, *nfa.calls, *(source for source, _, _ in hyperedges)}
     forced = [len(edges) == 1 and state not in queued for state, edges in enumerate(nfa.edges)]
     epsilons_into: dict[int, list[int]] = {}
     for state, targets in nfa.epsilons.items():
         for target in targets:
             epsilons_into.setdefault(target, []).append(state)
-    ways = ways + [
-        _Way(state, 0, ((target, target in counted), (rule, 0)))
+    hyperedges = hyperedges + [
+        (state, 0, ((target, target in counted), (rule, 0)))
         for state, calls in nfa.calls.items()
         for rule, target in calls
     ]
-    ways_through: dict[int, list[_Way]] = {}
-    for way in ways:
-        for state, _ in way.frames:
-            ways_through.setdefault(state, []).append(way)
+    hyperedges_into: dict[int, list[_Hyperedge]] = {}
+    for hyperedge in hyperedges:
+        for state, _ in hyperedge[2]:
+            hyperedges_into.setdefault(state, []).append(hyperedge)
 
     length, max_count, rule_end, depth = [NEVER] * size, [-1] * size, [-1] * size, [0] * size
-    # Of equally short ways the roomiest wins, and then the deepest, which a row might take.
+    # Of equally short completions, the one that counts least wins. Then the deepest does, since a
+    # row might take it and the stack must have room.
     heap = [(0, -most, 0, end, end) for end, most in nfa.ends.items()]
     heapq.heapify(heap)
     push = heapq.heappush
     ready: list[tuple[int, int, int, int, int]] = []
+    # What each state has in the heap by an edge. In a dense NFA most candidates are no better.
+    best: list[tuple[float, ...]] = [(math.inf,)] * size
     while ready or heap:
         distance, minus_count, minus_depth, state, end = (
             ready.pop() if ready else heapq.heappop(heap)
@@ -107,16 +126,24 @@ def _shortest(nfa: NFA, single_bytes: Symbols, ways: list[_Way]) -> Distances:
             continue
         length[state], max_count[state] = distance if distance < NEVER else NEVER - 1, -minus_count
         rule_end[state], depth[state] = end, -minus_depth
-        for source in edges_into[state]:
-            if rule_end[source] < 0:
-                way_out = (distance + 1, minus_count + (state in counted), minus_depth, source, end)
+        first = first_into[state]
+        for source in (first, *more_into[state]) if state in more_into else (first,):
+            if source >= 0 and rule_end[source] < 0:
+                candidate = (
+                    distance + 1,
+                    minus_count + (state in counted),
+                    minus_depth,
+                    source,
+                    end,
+                )
                 if forced[source]:
-                    ready.append(way_out)
-                else:
-                    push(heap, way_out)
+                    ready.append(candidate)
+                elif candidate[1] <= 0 and candidate < best[source]:
+                    best[source] = candidate
+                    push(heap, candidate)
         for source in epsilons_into.get(state, ()):
             push(heap, (distance, minus_count, minus_depth, source, end))
-        for source, total, frames in ways_through.get(state, ()):
+        for source, total, frames in hyperedges_into.get(state, ()):
             if rule_end[source] >= 0:
                 continue
             deepest = 0
@@ -128,26 +155,26 @@ def _shortest(nfa: NFA, single_bytes: Symbols, ways: list[_Way]) -> Distances:
             else:
                 own, count = frames[0]
                 push(heap, (total, count - max_count[own], -deepest, source, rule_end[own]))
-    return Distances(length, max_count, rule_end, max(depth))
+    return Distances(length, max_count, rule_end, depth)
 
 
-def _ways_by_piece(nfa: NFA, source: int, pieces: Sequence[bytes]) -> Iterator[_Way]:
-    """The ways that start with one whole piece, which may open frames but not outlast its own."""
+def _token_hyperedges(nfa: NFA, source: int, tokens: Sequence[bytes]) -> Iterator[_Hyperedge]:
+    """The hyperedges that read one whole token, which may push but not pop `source`'s frame."""
     found: set[tuple[_Frame, ...]] = set()
     pending: list[tuple[bytes, int, int, set[tuple[_Frame, ...]]]]
-    pending = [(b"", 0, len(pieces), {((source, 0),)})]
+    pending = [(b"", 0, len(tokens), {((source, 0),)})]
     while pending:
         prefix, first, stop, stacks = pending.pop()
-        if pieces[first] == prefix:
+        if tokens[first] == prefix:
             found |= stacks
             first += 1
-        moves = [move for stack in stacks for move in _moves(nfa, stack)]
-        spend(2 + len(moves))
+        transitions = [transition for stack in stacks for transition in _transitions(nfa, stack)]
+        spend(2 + len(transitions))
         readable = 0
-        for symbols, _ in moves:
+        for symbols, _ in transitions:
             readable |= symbols
         while first < stop:
-            byte = pieces[first][len(prefix)]
+            byte = tokens[first][len(prefix)]
             ahead = readable >> byte
             if not ahead & BYTES >> byte:
                 break
@@ -155,19 +182,25 @@ def _ways_by_piece(nfa: NFA, source: int, pieces: Sequence[bytes]) -> Iterator[_
             bound = byte + max(skipped, 1)
             after = stop
             if bound < 256:
-                after = bisect.bisect_left(pieces, prefix + bytes([bound]), first, stop)
+                after = bisect.bisect_left(tokens, prefix + bytes([bound]), first, stop)
             if not skipped:
-                following = {stack for symbols, stack in moves if symbols >> byte & 1}
+                following = {stack for symbols, stack in transitions if symbols >> byte & 1}
                 pending.append((prefix + bytes([byte]), first, after, following))
             first = after
-    return (_Way(source, 1, frames) for frames in found)
+    return ((source, 1, frames) for frames in found)
 
 
-def _moves(nfa: NFA, stack: tuple[_Frame, ...]) -> Iterator[tuple[Symbols, tuple[_Frame, ...]]]:
+def _transitions(
+    nfa: NFA, stack: tuple[_Frame, ...]
+) -> Iterator[tuple[Symbols, tuple[_Frame, ...]]]:
     below, (top, count) = stack[:-1], stack[-1]
-    states = [top]
+    states, seen = [top], {top}
     for state in states:
-        states.extend(to for to in nfa.epsilons.get(state, ()) if to not in states)
+        spend(1)
+        for target in nfa.epsilons.get(state, ()):
+            if target not in seen:
+                seen.add(target)
+                states.append(target)
         for symbols, target in nfa.edges[state]:
             if not below or target not in nfa.ends:
                 yield symbols, (*below, (target, count + (target in nfa.counted)))

@@ -1,7 +1,12 @@
-"""Writes languages of characters into an NFA of bytes, as UTF-8 or as the inside of a string.
+r"""Encodes a language of characters as NFA states over bytes: in UTF-8, or with JSON's escapes.
 
-A character of several bytes is a call to a rule shared by all its uses. So `\\w{100}` costs 100
-states and one decoder, not 100 decoders.
+An ASCII character is an edge. A character of several bytes is a call to a decoder, which is a rule
+that all uses of one set of characters share. For `[aé]{2}`:
+
+    0 --"a"--> 1 --"a"--> 2        D = 0xC3 0xA9
+    0 --call D-> 1 --call D-> 2
+
+So `\w{100}` costs 100 states and one decoder, and not 100 decoders.
 """
 
 import functools
@@ -99,16 +104,16 @@ class Encoder:
             return []
         nfa, one_byte = self._nfa, self._one_byte
         first = nfa.add_states(len(language.moves))
-        spend(2 * len(language.moves))
+        spend(2 * len(language.moves) + sum(map(len, language.moves)) // 2)
         nfa.add_epsilon(source, first)
         for state, moves in enumerate(language.moves, start=first):
             for chars, target in moves:
                 direct = chars & one_byte
                 if direct:
-                    nfa.edges[state].append((direct, first + target))
+                    nfa.edges[state] += ((direct, first + target),)
                 if direct != chars:
                     spend(2 + charset.weight(chars) // 8)
-                    # Needless escapes, such as `\/`, are taken only where any character is.
+                    # A needless escape, such as `\/`, is allowed only where any character is.
                     called = chars if chars == EVERY and self._escapes else chars ^ direct
                     nfa.add_call(state, self._decoder_for(called), first + target)
         if counted:
@@ -123,10 +128,13 @@ class Encoder:
             spend(3 * len(states))
             start = self._decoders[chars] = self._nfa.add_rule().start
             self._nfa.add_states(len(states) - 2)
-            self._nfa.edges[start:] = [[(on, start + to) for on, to in row] for row in states]
+            self._nfa.edges[start:] = [
+                tuple([(on, start + to) for on, to in row]) for row in states
+            ]
         return start
 
     def _mark_free_text(self, language: Language, first: int, counted: bool) -> None:
+        # Only a set that reaches the last character, and so is negative, can complete PLAIN.
         if not any(chars < 0 for moves in language.moves for chars, _ in moves):
             return
         rooms = _counted_rooms(language) if counted else _rooms(language)
@@ -142,7 +150,7 @@ class Encoder:
 
 
 def _rooms(language: Language) -> dict[int, int]:
-    """The states from which length alone decides whether plain text goes on, and that length."""
+    """The states from which length alone decides whether plain text is allowed, and that length."""
     sources: list[list[int]] = [[] for _ in language.moves]
     rooms: dict[int, int] = {}
     bounded = []

@@ -1,7 +1,7 @@
 """Sets of Unicode characters, held as Python ints so that `&`, `|` and `~` are the set algebra.
 
-Bit i stands for the i-th Unicode scalar value, so surrogates have no bit. The last value takes the
-sign, which keeps a complement such as `[^a]` a small negative number.
+Bit i stands for the i-th Unicode scalar value, so surrogates have no bit. The last value is the
+sign bit, which keeps a complement such as `[^a]` a small negative number.
 """
 
 import functools
@@ -61,7 +61,10 @@ def weight(chars: CharSet) -> int:
 
 
 def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...]]]:
-    """Splits overlapping sets into disjoint blocks, each with the labels of the sets it is in."""
+    """Splits overlapping sets into disjoint blocks, each with the labels of the sets it is in.
+
+    `[a-c]` labelled x and `[b-d]` labelled y give `[bc]` (x, y), `[a]` (x) and `[d]` (y).
+    """
     blocks: list[int] = []
     labels: list[list[T]] = []
     seen = steps = 0
@@ -87,6 +90,7 @@ def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...
             labels.append([label])
             seen |= fresh
             block_weight = 8 + weight(seen)
+            steps += block_weight // 16
     spend(steps)
     return list(zip(blocks, map(tuple, labels), strict=True))
 

@@ -1,8 +1,9 @@
-"""Regular languages as deterministic automata over characters, closed under the set operations."""
+"""Regular languages as DFAs over characters, closed under the set operations."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -13,6 +14,8 @@ from jaxkern.grammar._regular.charset import EVERY, CharSet
 Key = TypeVar("Key", bound=Hashable)
 Moves = list[tuple[CharSet, int]]
 _DEAD = -1
+# Python negates all of a negative int to mask it, however small the mask is.
+_LARGE_COMPLEMENT = -(1 << 0x4000)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,18 +25,31 @@ class Language:
     moves: list[Moves]
     accepting: list[bool]
 
+    @functools.cached_property
+    def weight(self) -> int:
+        """That of its heaviest set of characters."""
+        return max([charset.weight(chars) for row in self.moves for chars, _ in row], default=0)
+
     def __bool__(self) -> bool:
         return bool(self.moves)
 
     def __contains__(self, text: str) -> bool:
         if not self:
             return False
-        spend(len(text))
+        spend(1 + len(text))
         state = 0
         for character in text:
             wanted = charset.single(character)
-            state = next((to for chars, to in self.moves[state] if chars & wanted), _DEAD)
-            if state == _DEAD:
+            moves = self.moves[state]
+            if len(moves) > 4 or character > "\u0fff":
+                spend((1 + len(moves)) * (4 + charset.weight(wanted)) // 16)
+            for chars, target in moves:
+                if chars < _LARGE_COMPLEMENT:
+                    spend(charset.weight(chars) // 16)
+                if chars & wanted:
+                    state = target
+                    break
+            else:
                 return False
         return self.accepting[state]
 
@@ -85,7 +101,10 @@ def explore(
 
 
 def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:
-    """Drops dead ends, and merges states that have the same moves."""
+    """Drops dead ends, and merges states that have the same moves.
+
+    This is cheaper than minimizing, and may leave equivalent cycles apart.
+    """
     sources: list[list[int]] = [[] for _ in moves]
     for state, row in enumerate(moves):
         for _, target in row:
@@ -121,6 +140,7 @@ def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:
             signature = (accepting[state], frozenset(live_moves(state).items()))
             merged[state] = first_with.setdefault(signature, state)
         before, order = len(order), list(first_with.values())
+        # Another round is worth its time only if this one merged a twentieth of the states.
         if 20 * (before - len(order)) < before:
             break
     start = find(0)
@@ -134,12 +154,13 @@ def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:
 
 def _product(left: Language, right: Language, keep: Callable[[bool, bool], bool]) -> Language:
     left_alone, right_alone = keep(True, False), keep(False, True)
+    pair_cost = 16 + 4 * max(left.weight, right.weight)
 
     def follow(pair: tuple[int, int]) -> Iterable[tuple[CharSet, tuple[int, int]]]:
         left_moves = left.moves[pair[0]] if pair[0] != _DEAD else []
         right_moves = right.moves[pair[1]] if pair[1] != _DEAD else []
-        spend(len(left_moves) * len(right_moves) // 8)
         taken = 0
+        spend(len(left_moves) * len(right_moves) * pair_cost // 128)
         for left_chars, left_target in left_moves:
             taken |= left_chars
             for right_chars, right_target in right_moves:
@@ -167,7 +188,7 @@ def _trie(texts: Iterable[str]) -> tuple[list[Moves], list[bool]]:
     ends = [False]
     sets: dict[str, CharSet] = {}
     for text in texts:
-        spend(2 * len(text))
+        spend(1 + 2 * len(text))
         check_states(max(len(children), len(text)))
         node = 0
         for character in text:
@@ -201,7 +222,7 @@ def none_of(texts: Iterable[str]) -> Language:
 
 def _rest_of(moves: Moves) -> CharSet:
     rest = ~sum(chars for chars, _ in moves)
-    spend(1 + charset.weight(rest))
+    spend(1 + charset.weight(rest) * (16 + len(moves)) // 16)
     return rest
 
 
@@ -221,6 +242,7 @@ def of_length(shortest: int, longest: int | None) -> Language:
 def through_marker(marker: str) -> Language:
     """Texts that end with their first occurrence of `marker` (Knuth, Morris and Pratt)."""
     check_states(len(marker))
+    spend(4 * len(marker))
     advances: list[dict[str, int]] = [{marker[0]: 1}]
     fallback = 0
     for matched, character in enumerate(marker[1:], start=1):

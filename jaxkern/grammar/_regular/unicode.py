@@ -98,7 +98,6 @@ def _categories() -> npt.NDArray[np.bytes_]:
     return np.frombuffer("".join(map(unicodedata.category, _every_character())).encode(), "S2")
 
 
-@functools.lru_cache(maxsize=128)
 def property_class(name: str) -> CharSet | None:
     r"""What `\p{name}` matches, or None unless it is a general category, Any or ASCII."""
     name = re.sub(r"^(gc|General_Category)=", "", name)
@@ -106,10 +105,15 @@ def property_class(name: str) -> CharSet | None:
         return EVERY if name == "Any" else charset.span(0, 0x7F)
     for short, long in _CATEGORY_NAMES.items():
         if name in (short, long):
-            parts = [part for part in _CATEGORY_NAMES if part.startswith(short)]
-            wanted = np.array(["Lu", "Ll", "Lt"] if short == "LC" else parts, "S2")
-            return _from_flags(np.isin(_categories().view("u2"), wanted.view("u2")))
+            return _category_class(short)
     return None
+
+
+@functools.cache
+def _category_class(short: str) -> CharSet:
+    parts = [part for part in _CATEGORY_NAMES if part.startswith(short)]
+    wanted = np.array(["Lu", "Ll", "Lt"] if short == "LC" else parts, "S2")
+    return _from_flags(np.isin(_categories().view("u2"), wanted.view("u2")))
 
 
 @functools.cache

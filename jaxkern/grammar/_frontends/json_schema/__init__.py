@@ -1,17 +1,25 @@
 """The JSON Schema front end.
 
-`document` loads a schema and resolves its references. `keywords` reads a subschema as a union of
-`shapes`, `solver` combines and subtracts those, and `writer` writes them into an NFA.
+A schema is first brought to disjunctive normal form, one level of the value at a time. For
+
+    {"type": ["integer", "array"], "minimum": 0, "items": {"$ref": "#"}, "not": {"maximum": 4}}
+
+`keywords` reads the plain keywords as two `shapes`: Number(integer, >= 0) and Array(items: #). What
+a shape says of its items or members stays unexpanded, as one of `terms`, so recursion is finite.
+`solver` applies `not`, `allOf` and the like by intersecting and subtracting shapes. That leaves
+Number(integer, > 4) alone, since every array satisfies `maximum`. `writer` then writes each shape
+into the NFA, and asks the solver for the shapes of each term that it meets.
+
+`loading` parses the input, and `document` resolves its references.
 """
 
-import functools
 from typing import Any
 
 from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema.document import Document
 from jaxkern.grammar._frontends.json_schema.solver import Solver
 from jaxkern.grammar._frontends.json_schema.writer import Writer
-from jaxkern.grammar._limits import GrammarError
+from jaxkern.grammar._limits import GrammarError, StepBoundedCache, located, shown
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._regular import charset, unicode
 from jaxkern.grammar._regular.languages import Language
@@ -24,21 +32,25 @@ def translate(
 ) -> tuple[NFA, list[str]]:
     """The schema's NFA, and a message for each keyword that `lenient` dropped."""
     if not isinstance(whitespace, str):
-        raise TypeError(f"from_json_schema: whitespace must be a regex, got {whitespace!r}")
+        raise TypeError(
+            f"from_json_schema: whitespace must be a regex as a str, got {shown(whitespace)}"
+        )
     document = Document(schema, lenient)
-    writer = Writer(Solver(document), _gap(whitespace), extra_properties)
+    with located("from_json_schema: whitespace"):
+        gap = _gap(whitespace)
+    writer = Writer(Solver(document), gap, extra_properties)
     return writer.write(document.root), list(document.dropped)
 
 
-@functools.lru_cache(maxsize=16)
+@StepBoundedCache
 def _gap(whitespace: str) -> Language:
     written = regex.full_match(whitespace)
-    characters = [chars for moves in written.moves for chars, _ in moves]
+    characters = {chars for moves in written.moves for chars, _ in moves}
     # `\s` is the natural way to ask for white space, so the members that JSON lacks are left out.
     gap = written & Language([[(_JSON_SPACE, 0)]], [True])
     if not gap or any(c & ~_JSON_SPACE and c & ~unicode.python_class("s") for c in characters):
         raise GrammarError(
             "from_json_schema: whitespace must match only spaces, tabs and line ends, got "
-            f"{whitespace!r}"
+            f"{shown(whitespace)}"
         )
     return gap

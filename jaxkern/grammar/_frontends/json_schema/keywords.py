@@ -10,20 +10,29 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from jaxkern.grammar._frontends import regex
-from jaxkern.grammar._frontends.json_schema import formats, numbers, shapes
-from jaxkern.grammar._frontends.json_schema.document import Document, Node
+from jaxkern.grammar._frontends.json_schema import formats, numbers, pointers, shapes
+from jaxkern.grammar._frontends.json_schema.document import Document, Node, check_keys
 from jaxkern.grammar._frontends.json_schema.shapes import (
     Array,
     Bound,
+    ContainsItem,
     Number,
     Object,
     Shape,
-    SomeItem,
     String,
 )
-from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Constant, Term, both
-from jaxkern.grammar._limits import GrammarError, UnenforceableError, spend
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Constant, Term, conjoin
+from jaxkern.grammar._limits import (
+    GrammarError,
+    LimitError,
+    StepBoundedCache,
+    UnenforceableError,
+    shown,
+    spend,
+)
 from jaxkern.grammar._regular.languages import ANY_TEXT, NO_TEXT, Language
 
 _TYPES: dict[str, tuple[Shape, ...]] = {
@@ -62,7 +71,9 @@ def term_of(document: Document, node: Node) -> Term:
         seen.add(node)
         if isinstance(node.value, bool):
             return ANYTHING if node.value else NOTHING
-        assertions = document.keywords(node).keys() & _ASSERTIONS
+        keywords = document.keywords(node)
+        spend(len(keywords) // 16)
+        assertions = _ASSERTIONS.intersection(keywords)
         if assertions != {"$ref"}:
             return (node,) if assertions else ANYTHING
         spend(10)
@@ -80,39 +91,51 @@ def shape_of_constant(value: Any, pointer: str) -> Shape:
     if isinstance(value, str):
         return String(values=(value,))
     if isinstance(value, list | tuple):
-        items = tuple((Constant(item, pointer),) for item in value)
+        spend(15 + len(value) * (6 + len(pointer) // 32))
+        items = tuple((Constant(v, pointers.join(pointer, i)),) for i, v in enumerate(value))
         return Array(items, fewest=len(items), most=len(items))
     if isinstance(value, Mapping):
-        named: dict[str, Term] = {key: (Constant(item, pointer),) for key, item in value.items()}
+        check_keys(value, pointer)
+        spend(15 + len(value) * (6 + len(pointer) // 32))
+        named: dict[str, Term] = {
+            key: (Constant(item, pointers.join(pointer, key)),) for key, item in value.items()
+        }
         return Object(named, ((ANY_TEXT, NOTHING),), frozenset(named), declared=tuple(named))
     number = _fraction(value)
     if number is None:
-        raise GrammarError(f"{pointer}: must hold JSON values, got {repr(value)[:60]}")
+        raise GrammarError(f"{pointer}: must hold JSON values, got {shown(value)}")
     return Number(Bound(number, False), Bound(-number, False), rounded=_rounded(value, number))
 
 
-def _rounded(written: Any, number: Fraction) -> frozenset[Fraction]:
+def _rounded(written: Any, number: Fraction) -> frozenset[str]:
     is_changed = (
-        not isinstance(written, int) and number.denominator == 1 and float(number) != number
+        not isinstance(written, int | np.integer)
+        and number.denominator == 1
+        and float(number) != number
     )
-    return frozenset([number] if is_changed else [])
+    return frozenset([str(number)] if is_changed else [])
 
 
 def _fraction(value: Any) -> Fraction | None:
     """A finite number, a float being read as the decimal that it prints as."""
-    if isinstance(value, bool) or not isinstance(value, int | float | decimal.Decimal):
+    if isinstance(value, float | np.floating | np.integer):
+        value = decimal.Decimal(str(value))
+    if isinstance(value, bool) or not isinstance(value, int | decimal.Decimal):
         return None
-    exact = decimal.Decimal(str(value) if isinstance(value, float) else value)
+    exact = decimal.Decimal(value)
     if not exact.is_finite() or max(abs(exact.adjusted()), len(str(exact))) > _MAX_DIGITS:
         return None
+    spend(15 + abs(exact.adjusted()) // 8)
     return Fraction(exact) if math.isfinite(exact) else None
 
 
-_search = functools.lru_cache(maxsize=256)(regex.search)
+_search = StepBoundedCache(regex.search)
 
 
 @dataclasses.dataclass
 class Reader:
+    """Reads one subschema's keywords, and refuses those that are malformed."""
+
     document: Document
     node: Node
     # The strings of a term, or None if they are not known exactly.
@@ -130,7 +153,7 @@ class Reader:
             shape: Shape | None = whole
             if not _OF_TYPE.get(type(whole), set()).isdisjoint(self.keywords):
                 for part in read[type(whole)]():
-                    shape = shape and shapes.meet(shape, part)
+                    shape = shape and shapes.intersect(shape, part)
             if shape:
                 found.append(shape)
         return found
@@ -150,7 +173,7 @@ class Reader:
             return ANYTHING
         return term_of(self.document, self.document.child(self.node, *path))
 
-    def avoided_term(self, *path: str | int) -> Term:
+    def negated_term(self, *path: str | int) -> Term:
         return term_of(self.document, self.document.opposite(self.document.child(self.node, *path)))
 
     def get(self, keyword: str, kind: Any, wanted: str, default: Any) -> Any:
@@ -169,6 +192,7 @@ class Reader:
             self.node.reject(
                 keyword, "a list of names" if keyword == "required" else "lists of names"
             )
+        spend(len(value))
         return list(value)
 
     def fraction(self, keyword: str) -> Fraction:
@@ -191,8 +215,10 @@ class Reader:
         except UnenforceableError as error:
             self.document.cannot_enforce(pointer, str(error))
             return None
+        except LimitError as error:
+            raise error.at(pointer) from None
         except GrammarError as error:
-            raise type(error)(f"{pointer}: {error}") from None
+            raise GrammarError(f"{pointer}: {error}") from None
 
     def number(self) -> list[Number]:
         parts = []
@@ -203,7 +229,7 @@ class Reader:
             bounds = []
             if keyword in self.keywords:
                 bounds.append((keyword, self.keywords.get(exclusive) is True))  # Draft 4's form.
-            is_foreign = self.document.draft == 4 and self.node.avoided  # See `Node.avoided`.
+            is_foreign = self.document.draft == 4 and self.node.negated  # See `Node.negated`.
             if not isinstance(self.keywords.get(exclusive, False), bool) and not is_foreign:
                 bounds.append((exclusive, True))
             for name, is_exclusive in bounds:
@@ -216,7 +242,7 @@ class Reader:
             if step <= 0:
                 self.node.reject("multipleOf", "above 0")
             if numbers.can_enforce_step(step):
-                parts.append(Number(step=step))
+                parts.append(Number(multiple_of=step))
             else:
                 reason = f"its digits, less trailing zeros, pass {numbers.MAX_MODULUS}"
                 self.document.cannot_enforce(self.node.at("multipleOf"), reason)
@@ -257,7 +283,7 @@ class Reader:
             if least is not None and least > 1:
                 self.document.cannot_enforce(self.node.at("minContains"), "it needs a second count")
             if least != 0 or "minContains" in self.foreign_keywords():
-                parts.append(Array(fewest=1, some=(SomeItem(0, self.term("contains")),)))
+                parts.append(Array(fewest=1, contains=(ContainsItem(0, self.term("contains")),)))
         readers = self.evaluators("unevaluatedItems", {"contains"})
         if readers and not any(r.evaluates_every_item(r is self) for r in readers):
             # Draft 2019-09 has `unevaluatedItems`, to which a `prefixItems` evaluates nothing.
@@ -275,15 +301,15 @@ class Reader:
         first, rest = ("items", "additionalItems") if is_old_form else ("prefixItems", "items")
         return [(first, index) for index in self.listed(first)], rest
 
-    def evaluates_every_item(self, is_asker: bool) -> bool:
-        inner = not is_asker and "unevaluatedItems" in self.keywords
+    def evaluates_every_item(self, is_self: bool) -> bool:
+        inner = not is_self and "unevaluatedItems" in self.keywords
         return inner or self.positions()[1] in self.keywords
 
     def object(self) -> list[Object]:
         declared = tuple(self.mapped("properties"))
         patterns = self.key_patterns()
         by_pattern = Object(others=tuple((keys, term) for keys, term in patterns if term))
-        named = {n: both(self.term("properties", n), by_pattern.member(n)) for n in declared}
+        named = {n: conjoin(self.term("properties", n), by_pattern.member(n)) for n in declared}
         spend(8 * len(named))
         is_map = not {"additionalProperties", "patternProperties"}.isdisjoint(self.keywords)
         parts = [
@@ -319,14 +345,15 @@ class Reader:
     def key_patterns(self) -> list[tuple[Language, Term]]:
         found = []
         for pattern in self.mapped("patternProperties"):
+            spend(4)
             place = self.document.child(self.node, "patternProperties", pattern)
             keys = self.pattern(pattern, place.pointer)
             if keys is not None:
                 found.append((keys, term_of(self.document, place)))
         return found
 
-    def evaluates_every_key(self, is_asker: bool) -> bool:
-        inner = not is_asker and "unevaluatedProperties" in self.keywords
+    def evaluates_every_key(self, is_self: bool) -> bool:
+        inner = not is_self and "unevaluatedProperties" in self.keywords
         return inner or "additionalProperties" in self.keywords
 
     def evaluators(self, keyword: str, obstacles: set[str]) -> list[Reader]:

@@ -11,6 +11,7 @@ from fractions import Fraction
 
 from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema.shapes import ANY_NUMBER, Bound, Number
+from jaxkern.grammar._limits import spend
 from jaxkern.grammar._regular import charset, languages
 from jaxkern.grammar._regular.charset import CharSet
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
@@ -34,28 +35,30 @@ def can_enforce_step(step: Fraction) -> bool:
 def language_of(shape: Number) -> Language:
     if shape == ANY_NUMBER:
         return _pattern(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+    spend(100)
     language = _plain(shape, with_point=False)
     if not shape.integer:
         language |= _plain(shape, with_point=True)
-    if shape.step and not (shape.integer and shape.step == 1):
-        language &= _multiples(shape.step)
-    for step in sorted(shape.off_steps):
+    if shape.multiple_of and not (shape.integer and shape.multiple_of == 1):
+        language &= _multiples(shape.multiple_of)
+    for step in sorted(shape.not_multiple_of):
         language -= _multiples(step)
     # A longer text could round onto a multiple, or off one.
-    if shape.off_steps:
+    if shape.not_multiple_of:
         language &= _pattern(rf"-?(\.?[0-9]){{1,{_FAITHFUL_DIGITS}}}")
-    elif shape.step and not shape.integer:
+    elif shape.multiple_of and not shape.integer:
         language &= _pattern(rf"-?([0-9]+|(\.?[0-9]){{1,{_FAITHFUL_DIGITS}}})")
-    if not (shape.step or shape.off_steps):
+    if not (shape.multiple_of or shape.not_multiple_of):
         language |= _scientific(shape)
     return language
 
 
 def texts_of(value: Fraction, shape: Number, draft: int) -> list[str]:
     """The usual ways to write the only number of a shape."""
+    spend(12)
     plain, as_float = _decimal(value), repr(float(value))
     is_exact = Fraction(as_float) == value
-    if value in shape.rounded:  # Python would keep the plain digits exact, and find them unequal.
+    if plain in shape.rounded:  # Python would keep the plain digits exact, and find them unequal.
         if shape.integer and draft == 4:  # There, no other spelling is an integer.
             return []
         return [as_float if is_exact else f"{plain}.0"]
@@ -64,10 +67,11 @@ def texts_of(value: Fraction, shape: Number, draft: int) -> list[str]:
 
 
 def _decimal(value: Fraction) -> str:
-    places = 0
-    while 10**places % value.denominator:
-        places += 1
-    digits = str(int(abs(value) * 10**places)).rjust(places + 1, "0")
+    """The exact digits of a fraction whose denominator has no prime factor but 2 and 5."""
+    twos = (value.denominator & -value.denominator).bit_length() - 1
+    places = max(twos, round(math.log(value.denominator >> twos, 5)))
+    digits = str(abs(value.numerator) * 10**places // value.denominator).rjust(places + 1, "0")
+    spend(2 + len(digits) // 16)
     whole, fraction = digits[: len(digits) - places], digits[len(digits) - places :]
     return "-" * (value < 0) + whole + "." * bool(places) + fraction
 
@@ -119,7 +123,7 @@ def _plain(shape: Number, with_point: bool) -> Language:
 
 @functools.lru_cache(maxsize=256)
 def _compared(bound: Fraction, side: int) -> Language:
-    """Of unsigned decimals, those that equal `bound`, or are above it (1) or below it (-1)."""
+    """The unsigned decimals that are at least `bound` (side 1), or at most `bound` (side -1)."""
     whole, _, fraction = _decimal(bound).partition(".")
     # Whether the point is past, the digits read since it or the start, and how they compare.
     State = tuple[bool, int, int]
@@ -151,7 +155,7 @@ def _compared(bound: Fraction, side: int) -> Language:
 
 @functools.lru_cache(maxsize=64)
 def _multiples(step: Fraction) -> Language:
-    """Of signed decimals, the multiples of `step`."""
+    """The signed decimals that are multiples of `step`, by the DFA of remainders."""
     whole, _, fraction = _decimal(step).partition(".")
     modulus = int((whole + fraction).rstrip("0"))
     zeros = 0 if fraction else len(whole) - len(whole.rstrip("0"))
@@ -203,6 +207,7 @@ def _exponent_of(value: Fraction) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _with_exponents(first: int, last: int) -> Language:
+    spend(3 * max(last - first, 0))
     by_tens: dict[str, set[str]] = {}
     for exponent in range(first, last + 1):
         for text in (f"{exponent}", f"{exponent:+}", f"{exponent:+03}"):

@@ -1,7 +1,7 @@
-"""Shapes: sets of JSON values of one type. A schema is a union of them.
+"""A shape is a conjunction of constraints on JSON values of one type. A schema is a union of them.
 
-`a.meet(b)` is the intersection, or None where that is plainly empty. `b.conditions()` takes `b`
-apart, as pairs of a condition and its opposite, which is all that subtracting `b` needs. Both are
+`a.intersect(b)` is the intersection, or None where that is plainly empty. `b.conditions()` gives
+each of `b`'s constraints with its negation, which is all that subtracting `b` needs. Both are
 exact. What an automaton cannot hold is narrowed only when a shape is written.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Term, both, negation
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Term, conjoin, negation
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._regular import languages
 from jaxkern.grammar._regular.languages import ANY_TEXT, Language
@@ -24,15 +24,15 @@ def _least(first: int | None, second: int | None) -> int | None:
     return second if first is None else first if second is None else min(first, second)
 
 
-class Word(NamedTuple):
+class Literal(NamedTuple):
     """`null`, `true` or `false`."""
 
     text: bytes
 
-    def meet(self, other: Word) -> Word | None:
+    def intersect(self, other: Literal) -> Literal | None:
         return self if self == other else None
 
-    def conditions(self, pointer: str) -> Iterator[tuple[Word, Word]]:
+    def conditions(self, pointer: str) -> Iterator[tuple[Literal, Literal]]:
         return iter(())
 
 
@@ -50,13 +50,24 @@ class Bound(NamedTuple):
 class Number:
     low: Bound | None = None
     high: Bound | None = None
-    step: Fraction | None = None  # It is a multiple of this,
-    off_steps: frozenset[Fraction] = frozenset()  # and of none of these.
+    multiple_of: Fraction | None = None
+    not_multiple_of: frozenset[Fraction] = frozenset()
     integer: bool = False  # Written with no point, as draft 4 demands of an integer.
-    # Whole numbers that the schema spells as floats, such as 1e23, and that float64 changes.
-    rounded: frozenset[Fraction] = frozenset()
+    # The digits of whole numbers that the schema spells as floats and float64 changes, as 1e23.
+    rounded: frozenset[str] = frozenset()
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Python hashes a number by its remainder, so an `enum` could make all of them collide."""
+        low, high = (bound and bound.value for bound in (self.low, self.high))
+        numbers = [n for n in (low, high, self.multiple_of) if n is not None]
+        digits = [f"{n.numerator:x}/{n.denominator:x}" for n in numbers]
+        return hash((*digits, self.not_multiple_of, self.integer))
+
+    @functools.cached_property
     def only_value(self) -> Fraction | None:
         return (
             self.low.value
@@ -65,10 +76,10 @@ class Number:
         )
 
     def without_needless_point(self) -> Number:
-        unit = self.step if self.only_value is None else self.only_value
+        unit = self.multiple_of if self.only_value is None else self.only_value
         if unit is None or unit.denominator != 1:
             return self
-        return dataclasses.replace(self, step=self.step or Fraction(1), integer=True)
+        return dataclasses.replace(self, multiple_of=self.multiple_of or Fraction(1), integer=True)
 
     @functools.cached_property
     def _ends(self) -> tuple[float, float]:
@@ -76,48 +87,64 @@ class Number:
         low, high = (float(bound.value) if bound else -math.inf for bound in (self.low, self.high))
         return low, -high
 
-    def meet(self, other: Number) -> Number | None:
+    def intersect(self, other: Number) -> Number | None:
         spend(1)
         if self._ends[1] < other._ends[0] or other._ends[1] < self._ends[0]:
             return None
-        spend(25 + 3 * (len(self.off_steps) + len(other.off_steps)))
-        step = self.step or other.step
-        if self.step and other.step:
-            numerator = math.lcm(self.step.numerator, other.step.numerator)
-            step = Fraction(numerator, math.gcd(self.step.denominator, other.step.denominator))
+        spend(25 + 3 * (len(self.not_multiple_of) + len(other.not_multiple_of)))
+        step = self.multiple_of or other.multiple_of
+        if self.multiple_of and other.multiple_of:
+            numerator = math.lcm(self.multiple_of.numerator, other.multiple_of.numerator)
+            step = Fraction(
+                numerator, math.gcd(self.multiple_of.denominator, other.multiple_of.denominator)
+            )
         low = max(filter(None, [self.low, other.low]), default=None)
         high = max(filter(None, [self.high, other.high]), default=None)
         if low and high and low >= high.opposite():
             return None
-        off_steps, rounded = self.off_steps | other.off_steps, self.rounded | other.rounded
-        met = Number(low, high, step, off_steps, self.integer or other.integer, rounded)
+        not_multiple_of, rounded = (
+            self.not_multiple_of | other.not_multiple_of,
+            self.rounded | other.rounded,
+        )
+        met = Number(low, high, step, not_multiple_of, self.integer or other.integer, rounded)
         value = met.only_value
         if value is not None and step and value % step:
             return None
         unit = step if value is None else value
-        return None if unit is not None and any(unit % off == 0 for off in met.off_steps) else met
+        return (
+            None
+            if unit is not None and any(unit % off == 0 for off in met.not_multiple_of)
+            else met
+        )
 
     def conditions(self, pointer: str) -> Iterator[tuple[Number, Number]]:
         if self.low:
             yield Number(low=self.low), Number(high=self.low.opposite())
         if self.high:
             yield Number(high=self.high), Number(low=self.high.opposite())
-        if self.step:
-            yield Number(step=self.step), Number(off_steps=frozenset([self.step]))
-        for step in sorted(self.off_steps):
-            yield Number(off_steps=frozenset([step])), Number(step=step, integer=step == 1)
+        if self.multiple_of:
+            yield (
+                Number(multiple_of=self.multiple_of),
+                Number(not_multiple_of=frozenset([self.multiple_of])),
+            )
+        for step in sorted(self.not_multiple_of):
+            yield (
+                Number(not_multiple_of=frozenset([step])),
+                Number(multiple_of=step, integer=step == 1),
+            )
 
 
 @dataclasses.dataclass(frozen=True)
 class String:
-    # A format is known only between two languages: all of `sure` is valid, and only `possible` is.
+    # Validators differ on formats, so one is approximated from both sides. Every text in `sure` is
+    # valid, and no text outside `possible` is. Without a format, the two are one object.
     sure: Language = ANY_TEXT
     possible: Language = ANY_TEXT
     shortest: int = 0
     longest: int | None = None
     values: tuple[str, ...] | None = None  # If given, it is one of these, and they are `possible`.
 
-    def meet(self, other: String) -> String | None:
+    def intersect(self, other: String) -> String | None:
         shortest, longest = max(self.shortest, other.shortest), _least(self.longest, other.longest)
         if longest is not None and longest < shortest:
             return None
@@ -127,7 +154,7 @@ class String:
         values = self.values if other.values is None else other.values
         if values is None:
             return String(sure, possible, shortest, longest) if possible else None
-        spend(len(values) // 4)
+        spend((len(self.values or ()) + len(other.values or ())) // 4)
         if self.values is not None and other.values is not None:
             values = tuple(filter(set(other.values).__contains__, self.values))
         values = tuple(
@@ -154,7 +181,7 @@ class String:
             yield String(longest=self.longest), String(shortest=self.longest + 1)
 
 
-class SomeItem(NamedTuple):
+class ContainsItem(NamedTuple):
     """Some item from index `first` on is in `term`."""
 
     first: int
@@ -167,21 +194,21 @@ class Array:
     rest: Term = ANYTHING
     fewest: int = 0
     most: int | None = None
-    some: tuple[SomeItem, ...] = ()
+    contains: tuple[ContainsItem, ...] = ()
     unique: str | None = None  # The pointer of a `uniqueItems` that applies.
 
     def item(self, index: int) -> Term:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
-    def meet(self, other: Array) -> Array | None:
+    def intersect(self, other: Array) -> Array | None:
         fewest, most = max(self.fewest, other.fewest), _least(self.most, other.most)
         if most is not None and most < fewest:
             return None
         count = max(len(self.prefix), len(other.prefix))
-        spend(count)
-        prefix = tuple(both(self.item(index), other.item(index)) for index in range(count))
-        some = tuple(dict.fromkeys(self.some + other.some))
-        rest = both(self.rest, other.rest)
+        spend(2 + count + (len(self.contains) + len(other.contains)) // 4)
+        prefix = tuple(conjoin(self.item(index), other.item(index)) for index in range(count))
+        some = tuple(dict.fromkeys(self.contains + other.contains))
+        rest = conjoin(self.rest, other.rest)
         return Array(prefix, rest, fewest, most, some, self.unique or other.unique)
 
     def conditions(self, pointer: str) -> Iterator[tuple[Array, Array]]:
@@ -196,14 +223,17 @@ class Array:
             yield Array((*before, term)), Array(failing, fewest=index + 1)
         if self.rest:
             first = len(self.prefix)
-            exception = SomeItem(first, negation(self.rest, pointer))
-            yield Array((ANYTHING,) * first, self.rest), Array(fewest=first + 1, some=(exception,))
-        for some in self.some:
+            exception = ContainsItem(first, negation(self.rest, pointer))
+            yield (
+                Array((ANYTHING,) * first, self.rest),
+                Array(fewest=first + 1, contains=(exception,)),
+            )
+        for some in self.contains:
             none = Array((ANYTHING,) * some.first, negation(some.term, pointer))
-            yield Array(some=(some,)), none
+            yield Array(contains=(some,)), none
 
 
-class SomeMember(NamedTuple):
+class ContainsMember(NamedTuple):
     """Some key that is in `keys`, and not in `excepted`, has a value in `term`."""
 
     keys: Language
@@ -211,6 +241,7 @@ class SomeMember(NamedTuple):
     term: Term
 
     def covers(self, name: str) -> bool:
+        spend(len(self.excepted) // 32)
         return name not in self.excepted and name in self.keys
 
 
@@ -222,11 +253,15 @@ class Object:
     required: frozenset[str] = frozenset()
     fewest: int = 0
     most: int | None = None
-    some: tuple[SomeMember, ...] = ()
+    contains: tuple[ContainsMember, ...] = ()
     # These three steer the writing, and are no part of the set.
     declared: tuple[str, ...] | None = None  # By `properties`, in order.
     asked_for: frozenset[str] = frozenset()  # By `required` and the like, and not by a negation.
     fewest_pointer: str = "#"
+
+    @functools.cached_property
+    def required_members(self) -> list[tuple[str, Term]]:
+        return [(name, term) for name, term in self.named.items() if name in self.required]
 
     def member(self, name: str) -> Term:
         term = self.named.get(name)
@@ -234,17 +269,18 @@ class Object:
             term = ANYTHING
             for keys, other in self.others:
                 if keys is ANY_TEXT or name in keys:
-                    term = both(term, other)
+                    term = conjoin(term, other)
         return term
 
-    def meet(self, other: Object) -> Object | None:
+    def intersect(self, other: Object) -> Object | None:
+        spend((_extras(self) + _extras(other)) // 8)
         fewest, most = max(self.fewest, other.fewest), _least(self.most, other.most)
         required = self.required | other.required
         if most is not None and most < max(fewest, len(required)):
             return None
         names = self.named | other.named
         spend(4 + len(names))
-        named = {name: both(self.member(name), other.member(name)) for name in names}
+        named = {name: conjoin(self.member(name), other.member(name)) for name in names}
         if any(named[name] is NOTHING for name in required):
             return None
         declared = other.declared if self.declared is None else self.declared
@@ -256,30 +292,36 @@ class Object:
             required,
             fewest,
             most,
-            tuple(dict.fromkeys(self.some + other.some)),
+            tuple(dict.fromkeys(self.contains + other.contains)),
             declared,
             self.asked_for | other.asked_for,
             self.fewest_pointer if self.fewest >= other.fewest else other.fewest_pointer,
         )
 
     def conditions(self, pointer: str) -> Iterator[tuple[Object, Object]]:
-        for name in self.named:
-            if name in self.required:
-                yield having(name), Object({name: NOTHING})
+        for name, _ in self.required_members:
+            yield having(name), Object({name: NOTHING})
         for name, term in self.named.items():
             if term:
                 yield Object({name: term}), having(name, negation(term, pointer))
         free = dict.fromkeys(self.named, ANYTHING)
         for keys, term in self.others:
-            exception = SomeMember(keys, tuple(self.named), negation(term, pointer))
-            yield Object(free, ((keys, term),)), Object(some=(exception,))
-        for some in self.some:
+            exception = ContainsMember(keys, tuple(self.named), negation(term, pointer))
+            yield Object(free, ((keys, term),)), Object(contains=(exception,))
+        for some in self.contains:
             none = ((some.keys, negation(some.term, pointer)),)
-            yield Object(some=(some,)), Object(dict.fromkeys(some.excepted, ANYTHING), none)
+            yield Object(contains=(some,)), Object(dict.fromkeys(some.excepted, ANYTHING), none)
         if self.fewest:
             yield Object(fewest=self.fewest, fewest_pointer=pointer), Object(most=self.fewest - 1)
         if self.most is not None:
             yield Object(most=self.most), Object(fewest=self.most + 1, fewest_pointer=pointer)
+
+
+def _extras(shape: Object) -> int:
+    """How much an object holds beside its named keys."""
+    return (
+        len(shape.required) + len(shape.others) + sum(len(s.excepted) + 1 for s in shape.contains)
+    )
 
 
 def having(name: str, term: Term = ANYTHING) -> Object:
@@ -291,18 +333,25 @@ def requiring(names: list[str]) -> Object:
     return Object(dict.fromkeys(names, ANYTHING), required=wanted, asked_for=wanted)
 
 
-Shape: TypeAlias = Word | Number | String | Array | Object
+Shape: TypeAlias = Literal | Number | String | Array | Object
 
-NULL, TRUE, FALSE = Word(b"null"), Word(b"true"), Word(b"false")
+NULL, TRUE, FALSE = Literal(b"null"), Literal(b"true"), Literal(b"false")
 ANY_NUMBER, ANY_STRING, ANY_ARRAY, ANY_OBJECT = Number(), String(), Array(), Object()
-INTEGER = Number(step=Fraction(1), integer=True)
+INTEGER = Number(multiple_of=Fraction(1), integer=True)
 EVERY_SHAPE: tuple[Shape, ...] = (NULL, TRUE, FALSE, ANY_NUMBER, ANY_STRING, ANY_ARRAY, ANY_OBJECT)
 
 
-def meet(first: Shape, second: Shape) -> Shape | None:
+def weight(shape: Shape) -> int:
+    """The steps to charge for hashing a shape. Objects hash by identity, and numbers only once."""
+    if isinstance(shape, String):
+        return 1 + len(shape.values or ()) // 64
+    return 1 + (len(shape.prefix) + len(shape.contains)) // 16 if isinstance(shape, Array) else 1
+
+
+def intersect(first: Shape, second: Shape) -> Shape | None:
     if type(first) is not type(second):
         return None
     for whole in (ANY_NUMBER, ANY_STRING, ANY_ARRAY, ANY_OBJECT):
         if first is whole or second is whole:
             return second if first is whole else first
-    return first.meet(second)  # type: ignore[arg-type]
+    return first.intersect(second)  # type: ignore[arg-type]

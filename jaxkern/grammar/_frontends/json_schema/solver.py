@@ -1,4 +1,14 @@
-"""Expands a term into a union of shapes, through `allOf`, `anyOf`, `oneOf`, `not` and the rest."""
+"""Expands a term into a union of shapes, through `allOf`, `anyOf`, `oneOf`, `not` and the rest.
+
+`allOf` intersects each shape of one union with each of the other. `oneOf` is the union of its
+branches, each less all the others, and `if` is `(if and then) or (else less if)`. So the hard step
+is subtraction. A shape less one with the constraints c1 and c2 is two disjoint shapes: the values
+that fail c1, and those that meet c1 and fail c2.
+
+    integers less {minimum: 2, maximum: 5}  =  integers < 2,  integers >= 2 and > 5
+
+Shapes that provably share no value are not subtracted, which keeps tagged unions small.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +16,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxkern.grammar._frontends.json_schema import keywords, shapes
+from jaxkern.grammar._frontends.json_schema import keywords, pointers, shapes
 from jaxkern.grammar._frontends.json_schema.document import Document, Node
 from jaxkern.grammar._frontends.json_schema.keywords import Reader
 from jaxkern.grammar._frontends.json_schema.shapes import (
@@ -23,10 +33,11 @@ from jaxkern.grammar._frontends.json_schema.terms import (
     Factor,
     Not,
     Term,
-    both,
+    conjoin,
     negated,
+    place_of,
 )
-from jaxkern.grammar._limits import GrammarError, spend
+from jaxkern.grammar._limits import GrammarError, located, spend
 from jaxkern.grammar._regular import languages
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
@@ -66,10 +77,14 @@ class Solver:
         if term not in self._shapes:
             self._begin(term)
             try:
-                found = [shape for case in self._cases_of(term) for shape in self._settle(case)]
+                with located(place_of(term)):
+                    found = [s for case in self._cases_of(term) for s in self._subtract_all(case)]
+                    if len(found) > 1:
+                        spend(sum(map(shapes.weight, found)))
+                        found = list(dict.fromkeys(found))
             finally:
                 self._expanding.remove(term)
-            self._shapes[term] = list(dict.fromkeys(found))
+            self._shapes[term] = found
         return self._shapes[term]
 
     def _begin(self, expanded: Factor | Term) -> None:
@@ -88,7 +103,9 @@ class Solver:
                 return False
             self._open_proofs += 1
             try:
-                empty = all(self._is_void(shape, depth - 1) for shape in self.shapes_of(term))
+                empty = all(
+                    self._is_empty_shape(shape, depth - 1) for shape in self.shapes_of(term)
+                )
             except _Cycle:
                 empty = False
             finally:
@@ -96,52 +113,59 @@ class Solver:
             self._empty[term, depth] = empty
         return self._empty[term, depth]
 
-    def _is_void(self, shape: Shape, depth: int = _PROOF_DEPTH) -> bool:
+    def _is_empty_shape(self, shape: Shape, depth: int = _PROOF_DEPTH) -> bool:
         if not depth:
             return False
         if isinstance(shape, Array):
+            spend(len(shape.prefix) * (1 + len(shape.contains)) // 8)
             needed = [*shape.prefix, shape.rest][: shape.fewest]
             return any(self.is_empty(term, depth) for term in needed) or any(
-                all(self.is_empty(both(some.term, item), depth) for item in items)
-                for some in shape.some
+                all(self.is_empty(conjoin(some.term, item), depth) for item in items)
+                for some in shape.contains
                 for items in [(*shape.prefix[some.first :], shape.rest)]
             )
         if isinstance(shape, Object):
-            needed = [term for name, term in shape.named.items() if name in shape.required]
+            spend(len(shape.required) // 8)
+            needed = [term for _, term in shape.required_members]
             return any(self.is_empty(term, depth) for term in needed) or any(
-                self._lacks(shape, some, depth) for some in shape.some
+                self._lacks_member(shape, some, depth) for some in shape.contains
             )
         return False
 
-    def _lacks(self, shape: Object, some: shapes.SomeMember, depth: int) -> bool:
+    def _lacks_member(self, shape: Object, some: shapes.ContainsMember, depth: int) -> bool:
         """Whether no member of the shape can be the one that `some` asks for."""
         named = [term for name, term in shape.named.items() if some.covers(name)]
-        if not all(self.is_empty(both(term, some.term), depth) for term in named):
+        if not all(self.is_empty(conjoin(term, some.term), depth) for term in named):
             return False
         keys = some.keys
         for held, term in shape.others:
-            if self.is_empty(both(term, some.term), depth):
+            if self.is_empty(conjoin(term, some.term), depth):
                 keys = NO_TEXT if held is keys else keys - held
         return not keys
 
-    def _plainly_apart(self, first: Shape, second: Shape) -> bool:
+    def _are_disjoint(self, first: Shape, second: Shape) -> bool:
         """The cheap proof that serves tagged unions, tried before two objects are merged."""
         if not (isinstance(first, Object) and isinstance(second, Object)):
             return False
-        return any(
-            self.is_empty(both(one.named[name], other.member(name)), 1)
-            for one, other in [(first, second), (second, first)]
-            for name in one.named
-            if name in one.required
-        )
+        for one, other in [(first, second), (second, first)]:
+            for count, (name, term) in enumerate(one.required_members):
+                if self.is_empty(conjoin(term, other.member(name)), 1):
+                    spend(count // 4)
+                    return True
+            spend(len(one.required) // 4)
+        return False
 
-    def _settle(self, case: _Case) -> list[Shape]:
+    def _subtract_all(self, case: _Case) -> list[Shape]:
         left = [case.shape]
         for avoided in case.less:
             before = left
-            for taken in self.shapes_of(avoided.term):
+            subtracted = self.shapes_of(avoided.term)
+            spend(1)
+            for other in subtracted:
+                if not left:
+                    break
                 left = [
-                    rest for shape in left for rest in self._minus(shape, taken, avoided.pointer)
+                    rest for shape in left for rest in self._subtract(shape, other, avoided.pointer)
                 ]
                 if len(left) > MAX_CASES:
                     self._too_many_cases(avoided.pointer)
@@ -149,36 +173,38 @@ class Solver:
                     break
         return left
 
-    def _minus(self, shape: Shape, taken: Shape, pointer: str) -> Iterator[Shape]:
-        """Disjoint shapes: each fails one condition of `taken` and meets those before it."""
+    def _subtract(self, shape: Shape, other: Shape, pointer: str) -> Iterator[Shape]:
+        """Disjoint shapes: each fails one condition of `other` and meets those before it."""
         spend(6)
-        if type(shape) is not type(taken) or self._plainly_apart(shape, taken):
+        if type(shape) is not type(other) or self._are_disjoint(shape, other):
             yield shape
             return
-        if isinstance(shape, Number) and isinstance(taken, Number) and 1 in taken.off_steps:
+        if isinstance(shape, Number) and isinstance(other, Number) and 1 in other.not_multiple_of:
             shape = shape.without_needless_point()  # To draft 4, 2.0 is not an integer.
-        common = shapes.meet(shape, taken)
-        if common is None or self._is_void(common):
+        common = shapes.intersect(shape, other)
+        if common is None or self._is_empty_shape(common):
             yield shape
             return
-        if isinstance(shape, String) and isinstance(taken, String) and _is_list(shape, taken):
-            kept = tuple(set(shape.values or ()).difference(taken.values or ()))
+        if isinstance(shape, String) and isinstance(other, String) and _are_enums(shape, other):
+            kept = tuple(set(shape.values or ()).difference(other.values or ()))
             yield from [dataclasses.replace(shape, values=tuple(sorted(kept)))] if kept else []
             return
         rest: Shape | None = shape
-        for holds, fails in taken.conditions(pointer):
+        for holds, fails in other.conditions(pointer):
             spend(10)
-            failing = rest and shapes.meet(rest, fails)
-            if rest and failing and not self._is_void(failing):
+            failing = rest and shapes.intersect(rest, fails)
+            if rest and failing and not self._is_empty_shape(failing):
                 yield failing
-                rest = shapes.meet(rest, holds)
+                rest = shapes.intersect(rest, holds)
+            if rest is None:
+                break
         if (
             isinstance(rest, Array)
-            and isinstance(taken, Array)
-            and taken.unique
+            and isinstance(other, Array)
+            and other.unique
             and not rest.unique
         ):
-            self.document.cannot_enforce(taken.unique, f"{pointer} asks for a repeated item")
+            self.document.cannot_enforce(other.unique, f"{pointer} asks for a repeated item")
 
     def _too_many_cases(self, pointer: str) -> None:
         self.document.cannot_enforce(pointer, f"it splits a value into over {MAX_CASES} cases")
@@ -189,7 +215,8 @@ class Solver:
             if factor not in self._cases:
                 self._begin(factor)
                 try:
-                    self._cases[factor] = self._expand(factor)
+                    with located(factor.pointer):
+                        self._cases[factor] = self._expand(factor)
                 finally:
                     self._expanding.remove(factor)
             cases = self._product(cases, self._cases[factor], factor.pointer)
@@ -198,15 +225,15 @@ class Solver:
     def _product(self, firsts: list[_Case], seconds: list[_Case], pointer: str) -> list[_Case]:
         if firsts is _EVERY_CASE or seconds is _EVERY_CASE:
             return seconds if firsts is _EVERY_CASE else firsts
-        spend(len(firsts) * len(seconds) // 2)
+        spend((1 + len(firsts)) * (1 + len(seconds)) // 2)
         branches = _count_objects(firsts) > 1 or _count_objects(seconds) > 1
         cases: dict[_Case, None] = {}
         for first in firsts:
             for second in seconds:
-                if branches and self._plainly_apart(first.shape, second.shape):
+                if branches and self._are_disjoint(first.shape, second.shape):
                     continue
-                if shape := shapes.meet(first.shape, second.shape):
-                    spend(4 + (len(first.less) + len(second.less)) // 2)
+                if shape := shapes.intersect(first.shape, second.shape):
+                    spend(3 + shapes.weight(shape) + (len(first.less) + len(second.less)) // 2)
                     cases[_Case(shape, tuple(dict.fromkeys(first.less + second.less)))] = None
             if len(cases) > MAX_CASES + max(len(firsts), len(seconds)):
                 self._too_many_cases(pointer)
@@ -240,24 +267,27 @@ class Solver:
                 if target := self.document.resolve(node):
                     yield self._cases_of(self.term_of(target))
             case "const":
-                yield _constants([reader.keywords[keyword]], pointer)
+                yield [_Case(keywords.shape_of_constant(reader.keywords[keyword], pointer))]
             case "enum":
-                yield _constants(reader.get(keyword, list | tuple, "an array", ()), pointer)
+                yield _enum_cases(reader.get(keyword, list | tuple, "an array", ()), pointer)
             case "allOf":
                 for index in reader.listed(keyword):
                     yield self._cases_of(reader.term(keyword, index))
             case "anyOf":
                 branches = [self._cases_of(reader.term(keyword, i)) for i in reader.listed(keyword)]
+                for branch in branches:
+                    spend(sum(shapes.weight(shape) + len(less) // 16 for shape, less in branch))
                 yield list(dict.fromkeys(case for branch in branches for case in branch))
             case "oneOf":
                 yield self._one_of(reader)
             case "not":
-                yield _less(_EVERY_CASE, negated(reader.avoided_term(keyword), pointer))
+                yield _less(_EVERY_CASE, negated(reader.negated_term(keyword), pointer))
             case "if":
                 if "then" in reader.keywords or "else" in reader.keywords:
-                    then = self._cases_of(both(reader.term("if"), reader.term("then")))
+                    then = self._cases_of(conjoin(reader.term("if"), reader.term("then")))
                     otherwise = self._cases_of(reader.term("else"))
-                    yield then + _less(otherwise, negated(reader.avoided_term("if"), pointer))
+                    spend(len(then) // 8)
+                    yield then + _less(otherwise, negated(reader.negated_term("if"), pointer))
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 for name in reader.mapped(keyword):
                     yield self._dependency(reader, keyword, name)
@@ -266,17 +296,20 @@ class Solver:
 
     def _one_of(self, reader: Reader) -> list[_Case]:
         indices, pointer = reader.listed("oneOf"), reader.node.at("oneOf")
-        rivals = [negated(reader.avoided_term("oneOf", index), pointer) for index in indices]
-        spend(len(rivals) ** 2 // 16)
+        negations = [negated(reader.negated_term("oneOf", index), pointer) for index in indices]
+        spend(len(negations) ** 2 // 16)
         return [
             case
             for index in indices
             for case in _less(
-                self._cases_of(reader.term("oneOf", index)), *rivals[:index], *rivals[index + 1 :]
+                self._cases_of(reader.term("oneOf", index)),
+                *negations[:index],
+                *negations[index + 1 :],
             )
         ]
 
     def _dependency(self, reader: Reader, keyword: str, name: str) -> list[_Case]:
+        spend(30)
         value = reader.keywords[keyword][name]
         present = shapes.requiring([name])
         if keyword == "dependentRequired" or isinstance(value, list | tuple):
@@ -305,6 +338,7 @@ class Solver:
 
 
 def _less(cases: list[_Case], *avoided: Not) -> list[_Case]:
+    spend(sum(1 + (len(less) + len(avoided)) // 16 if less else 1 for _, less in cases))
     return [_Case(shape, less + avoided) for shape, less in cases]
 
 
@@ -312,11 +346,15 @@ def _count_objects(cases: list[_Case]) -> int:
     return sum(isinstance(case.shape, Object) for case in cases)
 
 
-def _is_list(*strings: String) -> bool:
+def _are_enums(*strings: String) -> bool:
     return all(string.values is not None and string.sure is string.possible for string in strings)
 
 
-def _constants(values: list[object], pointer: str) -> list[_Case]:
+def _enum_cases(values: list[object], pointer: str) -> list[_Case]:
     texts = tuple(dict.fromkeys(value for value in values if isinstance(value, str)))
-    found = [keywords.shape_of_constant(v, pointer) for v in values if not isinstance(v, str)]
+    found = [
+        keywords.shape_of_constant(value, pointers.join(pointer, index))
+        for index, value in enumerate(values)
+        if not isinstance(value, str)
+    ]
     return [_Case(shape) for shape in ([String(values=texts), *found] if texts else found)]

@@ -1,4 +1,7 @@
-"""Terms name sets of JSON values without expanding them, which keeps recursive schemas finite."""
+"""A term is a conjunction of subschemas, constants and negations, which is not yet expanded.
+
+Shapes hold terms for their items and members, which keeps a recursive schema finite.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,12 @@ def negated(term: Term, pointer: str) -> Not:
     return _negations.setdefault(term, Not(term, pointer))
 
 
-def both(first: Term, second: Term) -> Term:
+def place_of(term: Term) -> str:
+    """The pointer to name in an error about `term`. Empty for one that every document shares."""
+    return term[0].pointer if term and term is not NOTHING else ""
+
+
+def conjoin(first: Term, second: Term) -> Term:
     if not first or not second or first is second:
         return first or second
     if first is NOTHING or second is NOTHING:

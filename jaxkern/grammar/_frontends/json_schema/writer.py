@@ -1,4 +1,4 @@
-"""Writes shapes into an NFA: a rule for each string, array and object, and the rest in line."""
+"""Writes shapes into an NFA: a rule for each string, array and object, and the rest inline."""
 
 from __future__ import annotations
 
@@ -8,10 +8,18 @@ from typing import Generic, NamedTuple, TypeVar
 
 from jaxkern.grammar._frontends.json_schema import numbers
 from jaxkern.grammar._frontends.json_schema.document import Node
-from jaxkern.grammar._frontends.json_schema.shapes import Array, Number, Object, Shape, String, Word
+from jaxkern.grammar._frontends.json_schema.shapes import (
+    Array,
+    Literal,
+    Number,
+    Object,
+    Shape,
+    String,
+    weight,
+)
 from jaxkern.grammar._frontends.json_schema.solver import Solver
-from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, Term, both
-from jaxkern.grammar._limits import spend
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, Term, conjoin, place_of
+from jaxkern.grammar._limits import located, spend
 from jaxkern.grammar._nfa import NFA, Rule
 from jaxkern.grammar._passes.encode import UNESCAPED_ASCII, Encoder
 from jaxkern.grammar._regular import languages
@@ -27,7 +35,7 @@ T = TypeVar("T")
 
 
 class _States(Generic[Key]):
-    """States by key, made on first use. Iterating meets each once, the newly made too."""
+    """NFA states by key, made on first use. `visit` is a worklist of those not yet visited."""
 
     def __init__(self, nfa: NFA) -> None:
         self._nfa = nfa
@@ -50,8 +58,8 @@ class _States(Generic[Key]):
 class _Items(NamedTuple):
     """How far an array has come."""
 
-    written: int  # Only as far as it matters.
-    owed: frozenset[int]  # Indices into `Array.some`.
+    written: int  # Stops growing once no constraint depends on it.
+    unmet: frozenset[int]  # The indices of `Array.contains` that no item has met yet.
     used: frozenset[int]  # Under `uniqueItems`, indices of values.
 
 
@@ -60,7 +68,7 @@ class _Members(NamedTuple):
 
     position: int  # Named keys before this one are past.
     missing: int  # Of `minProperties`.
-    owed: frozenset[int]  # Indices into `Object.some`.
+    unmet: frozenset[int]  # The indices of `Object.contains` that no member has met yet.
     extras: bool  # Whether an undeclared key may come next.
 
 
@@ -71,10 +79,10 @@ def _subsets(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
             yield subset
 
 
-def _paying(term: Term, shape: Array | Object, paid: Sequence[int]) -> Term:
-    """The values of `term` that also meet these entries of `shape.some`."""
-    for index in paid:
-        term = both(term, shape.some[index].term)
+def _meeting(term: Term, shape: Array | Object, met: Sequence[int]) -> Term:
+    """The values of `term` that also meet these entries of `shape.contains`."""
+    for index in met:
+        term = conjoin(term, shape.contains[index].term)
     return term
 
 
@@ -89,24 +97,31 @@ class Writer:
         self.plain = Encoder(self.nfa, escapes=False)
         self.quoted = Encoder(self.nfa, escapes=True)
         self.rules: dict[Shape, int] = {}
-        self.unwritten: list[tuple[Array | Object, Rule]] = []
+        self.unwritten: list[tuple[Array | Object, Rule, str]] = []
+        self.place = "#"  # Of the subschema that is being written.
 
     def write(self, root: Node) -> NFA:
         self.value(self.solver.term_of(root), self.nfa.start, self.nfa.end)
         while self.unwritten:
-            shape, rule = self.unwritten.pop()
-            if isinstance(shape, Array):
-                self.array(shape, rule)
-            else:
-                self.object(shape, rule)
+            shape, rule, place = self.unwritten.pop()
+            self.move_to(place)
+            with located(place):
+                if isinstance(shape, Array):
+                    self.array(shape, rule)
+                else:
+                    self.object(shape, rule)
         return self.nfa
+
+    def move_to(self, place: str) -> None:
+        self.place = place
+        self.nfa.set_place(place)
 
     def text(self, language: Language, source: int, target: int) -> None:
         for end in self.plain.write(language, source):
             self.nfa.add_epsilon(end, target)
 
     def after_gap(self, source: int) -> int:
-        """The state after a gap that starts at `source`, which has no other way out."""
+        """The state after a gap that starts at `source`, which has no other edge."""
         nfa, gap = self.nfa, self.gap
         if not gap.moves[0]:
             return source
@@ -114,7 +129,7 @@ class Writer:
         target = nfa.add_state()
         states = [source, *(nfa.add_state() if moves else target for moves in gap.moves[1:])]
         for state, moves, accepting in zip(states, gap.moves, gap.accepting, strict=True):
-            nfa.edges[state] += [(chars, states[to]) for chars, to in moves]
+            nfa.edges[state] += tuple([(chars, states[to]) for chars, to in moves])
             if accepting and state != target:
                 nfa.add_epsilon(state, target)
         return target
@@ -131,20 +146,25 @@ class Writer:
         return self.after_gap(marked)
 
     def value(self, term: Term, source: int, target: int) -> None:
-        self.one_of(self.solver.shapes_of(term), source, target)
+        outer = self.place
+        self.move_to(place_of(term) or outer)
+        with located(self.place):
+            self.one_of(self.solver.shapes_of(term), source, target)
+        self.move_to(outer)
 
     def one_of(self, shapes: Sequence[Shape], source: int, target: int) -> None:
         spend(4 + 4 * len(shapes))
         texts: list[str] = []
         numerals: list[str] = []
         for shape in shapes:
-            if isinstance(shape, Word):
+            if isinstance(shape, Literal):
                 self.nfa.add_bytes(source, shape.text, target)
             elif isinstance(shape, Number) and shape.only_value is not None:
                 numerals += numbers.texts_of(shape.only_value, shape, self.solver.document.draft)
             elif isinstance(shape, Number):
                 self.text(numbers.language_of(shape), source, target)
             elif isinstance(shape, String) and shape.values is not None:
+                spend(len(shape.values) // 6)
                 texts += (v for v in shape.values if shape.sure is ANY_TEXT or v in shape.sure)
             else:
                 self.nfa.add_call(source, self.rule_for(shape), target)
@@ -154,14 +174,17 @@ class Writer:
             self.nfa.add_call(source, self.rule_for(String(values=tuple(texts))), target)
 
     def rule_for(self, shape: String | Array | Object) -> int:
+        if isinstance(shape, Array):
+            spend(weight(shape))
         start = self.rules.get(shape)
         if start is None:
             if isinstance(shape, String):
                 start = self.string(shape)
             else:
+                spend(20)
                 # The counter counts commas.
                 rule = self.nfa.add_rule(shape.most - 1 if shape.most else None)
-                self.unwritten.append((shape, rule))
+                self.unwritten.append((shape, rule, self.place))
                 start = rule.start
             self.rules[shape] = start
         return start
@@ -170,7 +193,7 @@ class Writer:
         language, longest = shape.sure, shape.longest
         if shape.values is not None:
             language = languages.one_of(shape.values)
-        # A counter leaves room for the way out that has the fewest bytes. That has the fewest
+        # A guard leaves room for the completion that has the fewest bytes. That has the fewest
         # characters too, unless some character can only be written in several bytes.
         uneven = (not chars & UNESCAPED_ASCII for moves in language.moves for chars, _ in moves)
         unrolled = None
@@ -218,27 +241,30 @@ class Writer:
 
     def array(self, shape: Array, rule: Rule) -> None:
         values = self.distinct_values(shape)
-        matters = max(len(shape.prefix), shape.fewest, *(some.first for some in shape.some))
+        last_distinct = max(
+            len(shape.prefix), shape.fewest, *(some.first for some in shape.contains)
+        )
 
         def write_next(key: _Items, source: int, ended: _States[_Items]) -> None:
-            written = min(key.written + 1, matters)
+            written = min(key.written + 1, last_distinct)
             for index, value in enumerate(values or ()):
                 if index not in key.used:
                     self.one_of(
-                        [value], source, ended[_Items(written, key.owed, key.used | {index})]
+                        [value], source, ended[_Items(written, key.unmet, key.used | {index})]
                     )
             if values is not None:
                 return
-            for paid in _subsets(
-                [i for i in sorted(key.owed) if shape.some[i].first <= key.written]
+            for met in _subsets(
+                [i for i in sorted(key.unmet) if shape.contains[i].first <= key.written]
             ):
-                term = _paying(shape.item(key.written), shape, paid)
-                self.value(term, source, ended[_Items(written, key.owed - {*paid}, key.used)])
+                spend(len(key.unmet) // 2)
+                term = _meeting(shape.item(key.written), shape, met)
+                self.value(term, source, ended[_Items(written, key.unmet - {*met}, key.used)])
 
         def may_close(key: _Items) -> bool:
-            return key.written >= shape.fewest and not key.owed
+            return key.written >= shape.fewest and not key.unmet
 
-        start = _Items(0, frozenset(range(len(shape.some))), frozenset())
+        start = _Items(0, frozenset(range(len(shape.contains))), frozenset())
         self.sequence(rule, "[]", shape.most, start, may_close, write_next)
 
     def distinct_values(self, shape: Array) -> list[Shape] | None:
@@ -246,13 +272,15 @@ class Writer:
         if not shape.unique or shape.most in (0, 1):
             return None
         values: dict[Hashable, Shape] = {}
-        is_listed = not shape.prefix and not shape.some
+        is_listed = not shape.prefix and not shape.contains
         for item in self.solver.shapes_of(shape.rest):
+            spend(3)
             if isinstance(item, String) and item.values is not None:
+                spend(2 * len(item.values))
                 values |= {v: String(item.sure, item.possible, values=(v,)) for v in item.values}
             elif isinstance(item, Number) and item.only_value is not None:
                 values[float(item.only_value)] = item
-            elif isinstance(item, Word):
+            elif isinstance(item, Literal):
                 values[item] = item
             else:
                 is_listed = False
@@ -265,6 +293,7 @@ class Writer:
     def object(self, shape: Object, rule: Rule) -> None:
         nfa = self.nfa
         is_closed = shape.declared is not None and not self.extra_properties
+        spend(len(shape.named) // 4)
         names = list(dict.fromkeys([*(shape.declared or ()), *shape.named]))
         if is_closed:
             wanted = shape.asked_for.union(shape.declared or ())
@@ -291,9 +320,12 @@ class Writer:
         def write_named(key: _Members, source: int, ended: _States[_Members]) -> None:
             name = names[key.position]
             following = key._replace(position=key.position + 1)
-            for paid in _subsets([i for i in sorted(key.owed) if shape.some[i].covers(name)]):
-                term = _paying(shape.named[name], shape, paid)
-                after = following._replace(missing=max(key.missing - 1, 0), owed=key.owed - {*paid})
+            for met in _subsets([i for i in sorted(key.unmet) if shape.contains[i].covers(name)]):
+                spend(len(key.unmet) // 2)
+                term = _meeting(shape.named[name], shape, met)
+                after = following._replace(
+                    missing=max(key.missing - 1, 0), unmet=key.unmet - {*met}
+                )
                 write_member(self.rule_for(String(values=(name,))), term, source, ended[after])
             if name not in shape.required and following.position < len(names):
                 nfa.add_epsilon(source, named[following])
@@ -303,25 +335,28 @@ class Writer:
                 nfa.add_epsilon(source, named[key])
             for place, state in named.visit():
                 write_named(place, state, ended)
-            for keys, term, pays in extras if key.extras and key.position > last_required else ():
-                if not pays <= key.owed:
+            spend(len(extras) // 8)
+            for keys, term, meets in extras if key.extras and key.position > last_required else ():
+                if not meets <= key.unmet:
                     continue
                 # A repeat of this key would not count again, and would replace this value.
-                is_last = key.missing > 1 or any(shape.some[index].term for index in pays)
-                after = _Members(len(names), max(key.missing - 1, 0), key.owed - pays, not is_last)
+                is_last = key.missing > 1 or any(shape.contains[index].term for index in meets)
+                after = _Members(
+                    len(names), max(key.missing - 1, 0), key.unmet - meets, not is_last
+                )
                 write_member(self.rule_for(String(keys, keys)), term, source, ended[after])
 
         def may_close(key: _Members) -> bool:
-            return key.position > last_required and not key.missing and not key.owed
+            return key.position > last_required and not key.missing and not key.unmet
 
-        start = _Members(0, fewest, frozenset(range(len(shape.some))), True)
+        start = _Members(0, fewest, frozenset(range(len(shape.contains))), True)
         self.sequence(rule, "{}", shape.most, start, may_close, write_next)
 
     def undeclared(self, shape: Object) -> list[tuple[Language, Term, frozenset[int]]]:
         """Kinds of member that are not named: their keys, values, and which of `some` they meet."""
         regions = [(ANY_TEXT, ANYTHING)]
         for keys, term in shape.others:
-            inside = [(region & keys, both(held, term)) for region, held in regions]
+            inside = [(region & keys, conjoin(held, term)) for region, held in regions]
             outside = (
                 [] if keys is ANY_TEXT else [(region - keys, held) for region, held in regions]
             )
@@ -330,10 +365,10 @@ class Writer:
         unnamed = languages.none_of(shape.named) if regions else ANY_TEXT
         kinds = []
         for region, held in regions:
-            for paid in _subsets(range(len(shape.some))):
+            for met in _subsets(range(len(shape.contains))):
                 keys = region & unnamed
-                for some in (shape.some[index] for index in paid):
+                for some in (shape.contains[index] for index in met):
                     keys &= some.keys & languages.none_of(some.excepted)
                 if keys:
-                    kinds.append((keys, _paying(held, shape, paid), frozenset(paid)))
+                    kinds.append((keys, _meeting(held, shape, met), frozenset(met)))
         return kinds

@@ -1,13 +1,25 @@
-"""Parses a regular expression, in Python's dialect or in ECMA-262's, into a tree."""
+"""Parses a regular expression, in Python's dialect or in ECMA-262's, into a tree.
+
+Some syntax of other dialects is legal in these two, but means something else. `[[:alpha:]]` is one
+of `[:alph` followed by `]`, which no author intends. The parser refuses such syntax.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import re
 import unicodedata
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NoReturn
 
+from jaxkern.grammar._frontends.regex.tree import (
+    Anchor,
+    Assertion,
+    Choice,
+    Regex,
+    Repeat,
+    Sequence,
+    Tree,
+    position_in,
+)
 from jaxkern.grammar._limits import GrammarError, LimitError, UnenforceableError, spend
 from jaxkern.grammar._regular import charset, unicode
 from jaxkern.grammar._regular.charset import EVERY, CharSet
@@ -15,48 +27,23 @@ from jaxkern.grammar._regular.charset import EVERY, CharSet
 MAX_GROUP_DEPTH = 100
 
 
-class Place(enum.IntEnum):
-    START = enum.auto()
-    END = enum.auto()
-    END_OR_LAST_NEWLINE = enum.auto()
-    LINE_START = enum.auto()
-    LINE_END = enum.auto()
-    WORD_EDGE = enum.auto()
-    NOT_WORD_EDGE = enum.auto()
-
-
-class Anchor(NamedTuple):
-    place: Place
-    chars: CharSet = 0  # What counts as part of a word, or as the end of a line.
-
-
-@dataclasses.dataclass(frozen=True)
-class Sequence:
-    parts: tuple[Tree, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    options: tuple[Tree, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Repeat:
-    body: Tree
-    least: int
-    most: int | None
-
-
-Tree: TypeAlias = CharSet | Anchor | Sequence | Choice | Repeat
-
 _NEWLINE = charset.single("\n")
 _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
-_QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*)(,?)([0-9]*)\}")
+_QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*+)(,?)([0-9]*+)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<([^>]*)>")
 # A backslash hides the character that would end a comment.
 _GROUP_COMMENT = re.compile(r"(?:[^)\\]|\\.)*+\)", re.DOTALL)
 _VERBOSE_GAP = re.compile(r"[ \t\n\r\f\v]+|#(?:[^\n\\]|\\.)*+", re.DOTALL)
+_POSIX_BRACKET = re.compile(r"\[(?::\^?[A-Za-z<>]{1,20}:|\.(?:\w[\w-]{0,30}|[^]\\])\.|=[^]\\]=)\]")
+# A `]` with a repeat after it was meant to end the outer set, as it does here.
+_NESTED_SET = re.compile(r"\[(?:[^][\\]|\\.)++\](?![*+?{])", re.DOTALL)
+# A doubled mark with an operand after it. Elsewhere, as in `[+--]` or `[&&!]`, it is no operator.
+_SET_OPERATOR = re.compile(r"(&&|--|~~|\|\|)(?=[^\W_]|\[(?!\])|\\[A-Za-z])")
+# What Perl, PCRE or Rust reads as a repeat, or as a kind of boundary.
+_FOREIGN_BRACES = re.compile(
+    r"\{ *+(?:[0-9]++ *+(?:, *+[0-9]*+)?|, *+[0-9]++) *+\}|(?<=\\[bB])\{[a-z-]++\}"
+)
 _UNSUPPORTED_GROUPS = {
     ("?=", "?!", "?<=", "?<!"): "look-around",
     ("?P=", "?("): "a back-reference",
@@ -64,12 +51,16 @@ _UNSUPPORTED_GROUPS = {
 }
 
 
-def parse(pattern: str, *, ecma: bool) -> Tree:
+def parse(pattern: str, *, ecma: bool) -> Regex:
     parser = _Parser(pattern, ecma)
-    tree = parser.choice()
+    try:
+        spend(len(pattern) // 16)
+        tree = parser.choice()
+    except LimitError as error:
+        raise LimitError(f"{error}, {position_in(pattern, parser.at)}") from None
     if parser.at < len(pattern):
         parser.fail("unbalanced parenthesis", parser.at)
-    return tree
+    return Regex(pattern, ecma, tree, parser.largest_repeat[1])
 
 
 class _Parser:
@@ -80,10 +71,13 @@ class _Parser:
         self.depth = 0
         self.has_items = False
         self.group_names: set[str] = set()
+        self.largest_repeat: tuple[int, int | None] = (1, None)  # Its count and its position.
+        self.open_brackets = 0  # Each `\[` outside a class, less each `]` that has closed one.
+        # What the classes so far would be in another dialect, and where, if a `]` is left over.
+        self.unclosed: tuple[str, int] | None = None
 
     def fail(self, problem: str, at: int, error: type[GrammarError] = GrammarError) -> NoReturn:
-        shown = self.pattern if len(self.pattern) <= 80 else self.pattern[:77] + "..."
-        raise error(f"{problem} at position {at} of the pattern {shown!r}")
+        raise error(f"{problem} {position_in(self.pattern, at)}")
 
     def refuse(self, feature: str, at: int) -> NoReturn:
         self.fail(f"{feature} is not supported,", at, UnenforceableError)
@@ -108,6 +102,7 @@ class _Parser:
     def choice(self) -> Tree:
         options = [self.sequence()]
         while self.take("|"):
+            spend(4)
             self.has_items = True
             options.append(self.sequence())
         return options[0] if len(options) == 1 else Choice(tuple(options))
@@ -128,7 +123,8 @@ class _Parser:
             elif (item := self.item()) is not None:
                 self.has_items = True
                 parts.append(item)
-                spend(2 * charset.weight(item) if isinstance(item, int) else 0)
+                chars = item.chars if isinstance(item, Anchor) else item
+                spend(2 * charset.weight(chars) if isinstance(chars, int) else 0)
         return Sequence(tuple(parts))
 
     def repeat(self, body: Tree, quantifier: re.Match[str]) -> Repeat:
@@ -142,11 +138,14 @@ class _Parser:
         if self.ecma and not low:
             self.refuse("{,n}, which validators read in different ways,", start)
         if max(len(low), len(high)) > 10:
-            self.fail("the repeat count is past the limit", start, LimitError)
+            self.at = start
+            raise LimitError("the repeat count is past the limit")
         least = int(low or 0)
         most = int(high) if high else None if comma else least
         if most is not None and most < least:
             self.fail("min repeat greater than max repeat", start)
+        if (most or least) > self.largest_repeat[0]:
+            self.largest_repeat = (most or least, start)
         return Repeat(body, least, most)
 
     def item(self) -> Tree | None:
@@ -160,18 +159,31 @@ class _Parser:
         if character == ".":
             return EVERY if "s" in self.flags else ~line_ends
         if character in "^$" and "m" in self.flags:
-            return Anchor(Place.LINE_START if character == "^" else Place.LINE_END, line_ends)
+            return Anchor(
+                Assertion.LINE_START if character == "^" else Assertion.LINE_END, line_ends
+            )
         if character == "^":
-            return Anchor(Place.START)
+            return Anchor(Assertion.START)
         if character == "$":
-            return Anchor(Place.END) if self.ecma else Anchor(Place.END_OR_LAST_NEWLINE, _NEWLINE)
+            return (
+                Anchor(Assertion.END)
+                if self.ecma
+                else Anchor(Assertion.END_OR_LAST_NEWLINE, _NEWLINE)
+            )
+        if character == "]":
+            self.lone_bracket()
+        if character == "{" and self.ecma and _FOREIGN_BRACES.match(self.pattern, start):
+            self.refuse("a brace that validators read in different ways", start)
         if character != "\\":
             return self.folded(charset.single(character))
+        self.open_brackets += self.pattern.startswith("[", self.at)
         if anchor := self.take_match("[bB]" if self.ecma else "[bBAZz]"):
             if anchor[0] in "bB":
-                place = Place.WORD_EDGE if anchor[0] == "b" else Place.NOT_WORD_EDGE
-                return Anchor(place, self.named_class("w"))
-            return Anchor(Place.START if anchor[0] == "A" else Place.END)
+                assertion = (
+                    Assertion.WORD_BOUNDARY if anchor[0] == "b" else Assertion.NOT_WORD_BOUNDARY
+                )
+                return Anchor(assertion, self.named_class("w"))
+            return Anchor(Assertion.START if anchor[0] == "A" else Assertion.END)
         if (chars := self.class_escape(start)) is not None:
             return chars
         if not self.take_match(r"(?=0|[0-7]{3})") and self.take_match(r"[1-9]|k<"):
@@ -204,7 +216,8 @@ class _Parser:
             self.fail("unknown extension", start)
         self.depth += 1
         if self.depth > MAX_GROUP_DEPTH:
-            self.fail(f"groups nest past the limit of {MAX_GROUP_DEPTH}", start, LimitError)
+            self.at = start
+            raise LimitError(f"groups nest past the limit of {MAX_GROUP_DEPTH}")
         body = self.choice()
         if not self.take(")"):
             self.fail("missing ), unterminated group", start)
@@ -225,22 +238,26 @@ class _Parser:
         negated = self.take("^")
         listed = named = 0
         first = self.at
+        if self.ecma and self.pattern.startswith("]", first):
+            self.unclosed = ("an unescaped ] as a set's first member", first)
         # In Python a leading ] is a member. In ECMA-262 it ends an empty class.
         while (self.at == first and not self.ecma) or not self.take("]"):
             begin = self.at
             low, chars = self.class_member(start)
             high: int | None = low
+            self.check_set_operator()
             if self.take_match(r"-(?!\])"):
                 high, more = self.class_member(start)
                 if self.ecma and (low is None or high is None):
                     chars |= more | charset.single("-")
                 elif low is None or high is None or high < low:
                     self.fail("bad character range", begin)
+                self.check_set_operator()
             if low is None or high is None:
                 named |= chars
             else:
                 listed |= charset.span(low, high)
-            spend(8 + charset.weight(listed) // 8)
+            spend(8 + (charset.weight(listed) + charset.weight(named) + charset.weight(chars)) // 8)
         chars = self.folded(listed) | named
         return ~chars if negated else chars
 
@@ -248,6 +265,8 @@ class _Parser:
         """A code point, or None for a named class, and the set that it stands for."""
         start = self.at
         character = self.next_character("unterminated character set", class_start)
+        if character == "[":
+            self.inner_bracket(start)
         if character != "\\":
             code_point = ord(character)
         elif (chars := self.class_escape(start)) is not None:
@@ -255,6 +274,29 @@ class _Parser:
         else:
             code_point = 8 if self.take("b") else self.character_escape(start)
         return code_point, charset.span(code_point, code_point)
+
+    def inner_bracket(self, at: int) -> None:
+        """A `[` in a class is a plain character, unless it opens another dialect's syntax."""
+        if found := _POSIX_BRACKET.match(self.pattern, at):
+            self.refuse(f"the POSIX class {found[0]}", at)
+        if _NESTED_SET.match(self.pattern, at):
+            self.unclosed = ("a nested set", at)
+
+    def lone_bracket(self) -> None:
+        r"""A `]` outside a class is a plain character, unless it was meant to close one.
+
+        The last `]` of `[a-z-[aeiou]]` was. That of `\[[^[\]]*]` pairs with the `\[`.
+        """
+        if self.open_brackets:
+            self.open_brackets -= 1
+        elif self.unclosed:
+            self.refuse(*self.unclosed)
+
+    def check_set_operator(self) -> None:
+        # Only the `regex` package has `||`, and no validator of JSON Schema reads it that way.
+        found = _SET_OPERATOR.match(self.pattern, self.at)
+        if found and not (self.ecma and found[1] == "||"):
+            self.refuse(f"the set operator {found[1]}", self.at)
 
     def class_escape(self, start: int) -> CharSet | None:
         if escape := self.take_match("[dswDSW]"):
@@ -273,7 +315,8 @@ class _Parser:
         return ~chars if escape[0][0].isupper() else chars
 
     def named_class(self, letter: str) -> CharSet:
-        if self.ecma:
+        # ECMA-262 has neither flag, so a pattern that sets one means what Python does by it.
+        if self.ecma and self.flags.isdisjoint("au"):
             return self.folded(unicode.ECMA_CLASSES[letter])
         if "a" in self.flags:
             return unicode.ASCII_CLASSES[letter]
@@ -320,5 +363,8 @@ class _Parser:
             return chars
         foldable = unicode.ECMA_MAY_HAVE_CASE if self.ecma else unicode.MAY_HAVE_CASE
         cased = chars & foldable
-        spend(20 if cased.bit_length() <= 0x80 else 200 + 12 * charset.weight(cased))
+        if cased.bit_length() > 0x80:
+            spend(200 + 12 * charset.weight(cased))
+        else:  # Single letters are in `other_cases`' cache.
+            spend(150 if cased & (cased - 1) else 20)
         return chars | unicode.other_cases(cased, "a" in self.flags) & foldable

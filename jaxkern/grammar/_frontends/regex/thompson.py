@@ -1,99 +1,114 @@
-"""Compiles a regular expression to a Language: Thompson's construction, then subsets."""
+r"""Compiles a regex's tree to a Language: Thompson's construction, then the subset construction.
+
+Both work on equivalence classes, and not on characters. `\w+@x` tells only four kinds of character
+apart: `@`, `x`, the rest of `\w`, and all others. So `\w` becomes a set of two classes, where as a
+set of characters it takes tens of kilobytes.
+
+An anchor is an ε-edge with a condition on the characters before and after it. So a state of the DFA
+is a set of threads, as in a Pike VM, and the kind of character that was read last. Its ε-closure is
+taken once for each kind of character that may come next.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from jaxkern.grammar._frontends.regex.parser import (
+from jaxkern.grammar._frontends.regex.tree import (
     Anchor,
+    Assertion,
     Choice,
-    Place,
+    Regex,
     Repeat,
     Sequence,
     Tree,
-    parse,
 )
 from jaxkern.grammar._limits import check_states, spend
 from jaxkern.grammar._regular import charset, languages
 from jaxkern.grammar._regular.charset import EVERY, CharSet
 from jaxkern.grammar._regular.languages import Language
 
-# Characters that the pattern does not tell apart are one letter. A set of letters is an int too,
-# and a small one, where a class such as `\w` is tens of kilobytes.
-Letters: TypeAlias = int
-_NO_LETTER = 0  # Before the text, or after it.
+# A set of equivalence classes, as the bits of an int.
+Classes: TypeAlias = int
+_NO_CHARACTER = 0  # Before the text, or after it.
 
-# A thread is a node, times four, plus how far it is past a `$` that stood before a last newline.
+# Python's `$` also matches before a newline that ends the text. A thread that passes it there may
+# read that newline and nothing more. So a thread is a node, times four, plus one of these stages.
 Thread: TypeAlias = int
 _FREE, _BEFORE_LAST, _AT_END = range(3)
-# The threads, and the letters that anchors cannot tell from the previous character.
-_State: TypeAlias = tuple[frozenset[Thread], Letters]
+# The threads, and the classes that anchors cannot tell from the previous character.
+_State: TypeAlias = tuple[frozenset[Thread], Classes]
 _MATCH = 0
 _MATCHED = (_FREE, _BEFORE_LAST, _AT_END)  # The threads at that node.
-_EMPTY_TEXT_HAS_NON_EDGE = bool(re.fullmatch(r"\B", ""))  # Python 3.14 changed this.
+_EMPTY_TEXT_HAS_NON_BOUNDARY = bool(re.fullmatch(r"\B", ""))  # Python 3.14 changed this.
 
 
-def full_match(pattern: str) -> Language:
-    """The texts that Python's `re.fullmatch` accepts."""
-    return _Machine(parse(pattern, ecma=False), search=False).language()
+def language_of(regex: Regex) -> Language:
+    return _Compiler(regex.tree, search=regex.ecma).language()
 
 
-def search(pattern: str) -> Language:
-    """The texts in which an ECMA-262 pattern, with the `u` flag, finds a match."""
-    return _Machine(parse(pattern, ecma=True), search=True).language()
+def _key(members: int) -> tuple[int, int]:
+    """A set as a dict's key. Alone, all the sets of one member have only 61 different hashes."""
+    return members.bit_length(), members
 
 
 def _leaves(tree: Tree) -> Iterator[CharSet | Anchor]:
-    match tree:
-        case Sequence(parts) | Choice(parts):
-            for part in parts:
-                yield from _leaves(part)
-        case Repeat(body):
-            yield from _leaves(body)
-        case _:
-            yield tree
+    pending = [tree]
+    while pending:
+        match node := pending.pop():
+            case Sequence(parts) | Choice(parts):
+                pending += reversed(parts)
+            case Repeat(body):
+                pending.append(body)
+            case _:
+                yield node
 
 
-class _Machine:
+class _Compiler:
     def __init__(self, tree: Tree, *, search: bool) -> None:
         self.search = search
-        leaves = dict.fromkeys(_leaves(tree))
-        sets = [leaf.chars if isinstance(leaf, Anchor) else leaf for leaf in leaves]
-        sets = sorted({*sets, EVERY}, key=lambda chars: (chars < 0, chars.bit_count(), chars))
+        anchors: dict[Anchor, None] = {}
+        distinct = {_key(EVERY)}
+        for leaf in _leaves(tree):
+            if isinstance(leaf, Anchor):
+                anchors[leaf] = None
+            distinct.add(_key(leaf.chars if isinstance(leaf, Anchor) else leaf))
+        sets = [chars for _, chars in distinct]
+        sets.sort(key=lambda chars: (chars < 0, chars.bit_count(), chars))
         self.alphabet = charset.partition((chars, index) for index, chars in enumerate(sets))
         holds = [0] * len(sets)
-        for letter, (_, indices) in enumerate(self.alphabet):
+        for class_index, (_, indices) in enumerate(self.alphabet):
             for index in indices:
-                holds[index] |= 1 << letter
-        self.letters_of = dict(zip(sets, holds, strict=True))
-        self.every = self.letters_of[EVERY]
-        self.anchors = [self.lettered_anchor(leaf) for leaf in leaves if isinstance(leaf, Anchor)]
+                holds[index] |= 1 << class_index
+        self.classes_of = dict(zip(map(_key, sets), holds, strict=True))
+        self.every = self.classes_of[_key(EVERY)]
+        self.anchors = [self.anchor_over_classes(anchor) for anchor in anchors]
         watched = [self.every, *(anchor.chars for anchor in self.anchors)]
+        # The sets of classes that the anchors tell apart.
         self.kinds = [kind for kind, _ in charset.partition((w, None) for w in watched)]
-        self.passing: dict[tuple[Letters, Letters], set[Anchor]] = {}
+        self.passing: dict[tuple[Classes, Classes], set[Anchor]] = {}
 
-        # A node reads one of some letters, passes an anchor, or forks; then it goes to its targets.
-        self.tests: list[Letters | Anchor | None] = [None]
+        # A node reads one of some classes, passes an anchor, or forks; then it goes to its targets.
+        self.tests: list[Classes | Anchor | None] = [None]
         self.targets: list[list[int]] = [[]]
         if search:
             tree = Sequence((Repeat(EVERY, 0, None), tree))
-        self.start = self.compile(self.lettered(tree), _MATCH)
+        self.start = self.compile(self.over_classes(tree), _MATCH)
 
-    def lettered(self, tree: Tree) -> Tree:
-        """The tree over letters. A repeat would otherwise look up a large set for every copy."""
+    def over_classes(self, tree: Tree) -> Tree:
+        """The tree over classes. A repeat would otherwise look up a large set for every copy."""
         match tree:
             case int():
-                return self.letters_of[tree]
+                return self.classes_of[_key(tree)]
             case Anchor():
-                return self.lettered_anchor(tree)
+                return self.anchor_over_classes(tree)
             case Sequence(parts) | Choice(parts):
-                return type(tree)(tuple([self.lettered(part) for part in parts]))
-        return Repeat(self.lettered(tree.body), tree.least, tree.most)
+                return type(tree)(tuple([self.over_classes(part) for part in parts]))
+        return Repeat(self.over_classes(tree.body), tree.least, tree.most)
 
-    def lettered_anchor(self, anchor: Anchor) -> Anchor:
-        return Anchor(anchor.place, self.letters_of[anchor.chars])
+    def anchor_over_classes(self, anchor: Anchor) -> Anchor:
+        return Anchor(anchor.assertion, self.classes_of[_key(anchor.chars)])
 
-    def add(self, test: Letters | Anchor | None, *targets: int) -> int:
+    def add(self, test: Classes | Anchor | None, *targets: int) -> int:
         self.tests.append(test)
         self.targets.append(list(targets))
         check_states(len(self.tests))
@@ -124,20 +139,20 @@ class _Machine:
             node = self.compile(tree.body, node)
         return node
 
-    def passes(self, anchor: Anchor, before: Letters, after: Letters) -> bool:
+    def passes(self, anchor: Anchor, before: Classes, after: Classes) -> bool:
         watched = anchor.chars
-        match anchor.place:
-            case Place.START | Place.LINE_START:
-                return before == _NO_LETTER or bool(before & watched)
-            case Place.END | Place.LINE_END | Place.END_OR_LAST_NEWLINE:
-                return after == _NO_LETTER or bool(after & watched)
-            case Place.WORD_EDGE:
+        match anchor.assertion:
+            case Assertion.START | Assertion.LINE_START:
+                return before == _NO_CHARACTER or bool(before & watched)
+            case Assertion.END | Assertion.LINE_END | Assertion.END_OR_LAST_NEWLINE:
+                return after == _NO_CHARACTER or bool(after & watched)
+            case Assertion.WORD_BOUNDARY:
                 return bool(before & watched) != bool(after & watched)
-        if before == after == _NO_LETTER:
-            return self.search or _EMPTY_TEXT_HAS_NON_EDGE
+        if before == after == _NO_CHARACTER:
+            return self.search or _EMPTY_TEXT_HAS_NON_BOUNDARY
         return bool(before & watched) == bool(after & watched)
 
-    def spread(self, state: _State, after: Letters) -> tuple[list[tuple[Letters, Thread]], bool]:
+    def closure(self, state: _State, after: Classes) -> tuple[list[tuple[Classes, Thread]], bool]:
         """The moves on a next character in `after`, and whether a match ends before it."""
         threads, before = state
         pending, seen = list(threads), set(threads)
@@ -152,12 +167,12 @@ class _Machine:
             test = tests[node]
             if test is not None:
                 if isinstance(test, int):
-                    if (letters := test & after) and stage != _AT_END:
-                        moves.append((letters, 4 * targets[node][0] + _AT_END * stage))
+                    if (classes := test & after) and stage != _AT_END:
+                        moves.append((classes, 4 * targets[node][0] + _AT_END * stage))
                     continue
                 if test not in passing:
                     continue
-                if test.place is Place.END_OR_LAST_NEWLINE and after and stage == _FREE:
+                if test.assertion is Assertion.END_OR_LAST_NEWLINE and after and stage == _FREE:
                     stage = _BEFORE_LAST
             for target in targets[node]:
                 if (following := 4 * target + stage) not in seen:
@@ -166,26 +181,28 @@ class _Machine:
         spend(4 + 3 * len(pending) // 2)
         return moves, not seen.isdisjoint(_MATCHED)
 
-    def follow(self, state: _State) -> Iterator[tuple[Letters, _State]]:
+    def follow(self, state: _State) -> Iterator[tuple[Classes, _State]]:
         for kind in self.kinds:
-            moves, matched = self.spread(state, kind)
+            moves, matched = self.closure(state, kind)
             if matched and self.search:
                 yield kind, (frozenset([_MATCH]), self.every)
                 continue
-            for letters, threads in charset.partition(moves):
-                yield letters, (frozenset(threads), kind)
+            for classes, threads in charset.partition(moves):
+                yield classes, (frozenset(threads), kind)
 
     def language(self) -> Language:
-        start = (frozenset([4 * self.start]), _NO_LETTER if self.anchors else self.every)
-        by_letters = languages.explore(start, self.follow, lambda s: self.spread(s, _NO_LETTER)[1])
-        chars_of: dict[Letters, CharSet] = {}
-        for letters in {letters for moves in by_letters.moves for letters, _ in moves}:
-            chars, rest = 0, letters
+        start = (frozenset([4 * self.start]), _NO_CHARACTER if self.anchors else self.every)
+        by_classes = languages.explore(
+            start, self.follow, lambda s: self.closure(s, _NO_CHARACTER)[1]
+        )
+        chars_of: dict[tuple[int, Classes], CharSet] = {}
+        for key in {_key(classes) for moves in by_classes.moves for classes, _ in moves}:
+            chars, rest = 0, key[1]
             while rest:
-                letter = rest.bit_length() - 1
-                chars |= self.alphabet[letter][0]
-                rest ^= 1 << letter
+                class_index = rest.bit_length() - 1
+                chars |= self.alphabet[class_index][0]
+                rest ^= 1 << class_index
                 spend(1 + charset.weight(chars) // 16)
-            chars_of[letters] = chars
-        moves = [[(chars_of[letters], to) for letters, to in row] for row in by_letters.moves]
-        return Language(moves, by_letters.accepting)
+            chars_of[key] = chars
+        moves = [[(chars_of[_key(classes)], to) for classes, to in row] for row in by_classes.moves]
+        return Language(moves, by_classes.accepting)

@@ -1,4 +1,32 @@
-"""Turns an NFA into the table of a deterministic pushdown automaton."""
+"""Turns an NFA into the table of a deterministic pushdown automaton.
+
+This is the subset construction, applied within each stack frame. A state of the table is a set of
+NFA states, which may lie in different rules. Rules that start on the same byte share one frame.
+
+Take a start rule that is either of two sequences:
+
+    start = A "x" | B "yyy"        A = "[" "1" "]"        B = "[" ("1" | "2") "]"
+
+Both calls begin with `[`, so that byte makes a single push, into the state {in A, in B}. The byte
+`1` keeps both rules alive, and `2` keeps only B. The closing `]` pops, and reports which rules have
+ended: {A, B} or {B}. Such a set is an *exit*. The call record on top of the stack maps each exit to
+the state that follows it:
+
+    exit {A, B} -> {before "x", before "yyy"}        exit {B} -> {before "yyy"}
+
+A budget needs the length of the shortest completion, as one number in the state plus one in each
+frame. Here the text after the call is 1 byte if A ends, and 3 if only B does. The call keeps the
+lesser, 1, and B's states carry the other 2 as a *residual*, as in the determinization of weighted
+automata. So after `[2` the state needs 1 + 2 bytes and the frame 1, which is the length of `]yyy`.
+
+The construction needs the NFA to be visibly pushdown: in any one state, a byte pushes, pops or does
+neither, whichever rule reads it. A byte that one rule pushes on and another just reads is a
+`Conflict`. That rules which start together also end together is assumed, and true of every front
+end, whose rules are JSON's strings, arrays and objects, and single characters.
+
+`subsets` drives the construction. `states` numbers the sets, `entries` makes their transitions,
+`calls` makes the pushes and their returns, and `exits` finds which returns a call needs.
+"""
 
 from jaxkern.grammar._passes.determinize.subsets import Conflict, determinize
 

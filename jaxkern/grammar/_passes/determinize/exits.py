@@ -1,4 +1,9 @@
-"""Finds which exits each record of a table can reach, while the table is still growing."""
+"""Finds which exits each record of a table can reach, while the table is still growing.
+
+A call needs a return for each exit that its callee can reach, and making one for every set of rules
+would take exponential time. So this is a dataflow analysis: a record reaches the exits of its own
+pops, and all that its successors reach.
+"""
 
 from collections.abc import Iterator
 
@@ -12,12 +17,12 @@ class Exits:
     def __init__(self) -> None:
         self.rules: list[frozenset[int]] = []  # Of each exit.
         self._numbers: dict[frozenset[int], int] = {}
-        # A record that lies within one rule has just that rule's exit, so nothing waits on it.
+        # Most records lie within one rule. That rule is their only exit, so they need no analysis.
         self.only_rule: dict[int, int] = {}
+        self._bit_of_rule: dict[int, int] = {}
         self._reached: dict[int, int] = {}
-        self._heirs: dict[int, list[int]] = {}
-        self._grown: dict[int, None] = {}
-        self._bits: dict[int, int] = {}
+        self._dependents: dict[int, list[int]] = {}
+        self._changed: dict[int, None] = {}
 
     def number(self, rules: frozenset[int]) -> int:
         if rules not in self._numbers:
@@ -26,16 +31,17 @@ class Exits:
         return self._numbers[rules]
 
     def of(self, record: int) -> int:
+        """The exits that `record` is known to reach so far."""
         rule = self.only_rule.get(record)
         if rule is None:
             return self._reached.get(record, 0)
-        if rule not in self._bits:
-            self._bits[rule] = 1 << self.number(frozenset([rule]))
-        return self._bits[rule]
+        if rule not in self._bit_of_rule:
+            self._bit_of_rule[rule] = 1 << self.number(frozenset([rule]))
+        return self._bit_of_rule[rule]
 
-    def inherit(self, heir: int, entries: list[int]) -> None:
-        """`heir` reaches whatever these entries do, now and later."""
-        exits = known = self._reached.get(heir, 0)
+    def depend(self, dependent: int, entries: list[int]) -> None:
+        """The record `dependent` reaches whatever these entries do, now and later."""
+        exits = known = self._reached.get(dependent, 0)
         for entry in entries:
             record = entry >> PAYLOAD_SHIFT
             if entry & KIND_MASK == POP:
@@ -43,24 +49,27 @@ class Exits:
             elif entry != DEAD:
                 exits |= self.of(record)
                 if record not in self.only_rule:
-                    self._heirs.setdefault(record, []).append(heir)
+                    self._dependents.setdefault(record, []).append(dependent)
         if exits != known:
-            self._reached[heir] = exits
-            self._grown[heir] = None
+            spend(exits.bit_length() >> 10)
+            self._reached[dependent] = exits
+            self._changed[dependent] = None
 
-    def spread(self) -> Iterator[int]:
-        """Passes new exits on to all their heirs, and yields each record that gained some."""
-        reached, grown = self._reached, self._grown
+    def propagate(self) -> Iterator[int]:
+        """Passes new exits on to a fixed point, and yields each record that gained some."""
+        reached, changed = self._reached, self._changed
         steps = 0
-        while grown:
-            record, _ = grown.popitem()
+        while changed:
+            record, _ = changed.popitem()
             exits = reached[record]
-            for heir in self._heirs.get(record, ()):
-                steps += 1
-                if exits & ~reached.get(heir, 0):
-                    reached[heir] = exits | reached.get(heir, 0)
-                    grown[heir] = None
+            steps_each = 1 + (exits.bit_length() >> 12)
+            for dependent in self._dependents.get(record, ()):
+                steps += steps_each
+                if exits & ~reached.get(dependent, 0):
+                    reached[dependent] = exits | reached.get(dependent, 0)
+                    changed[dependent] = None
             if steps > STEPS_AT_ONCE:
                 spend(steps)
                 steps = 0
             yield record
+        spend(steps)

@@ -1,0 +1,97 @@
+"""Makes the call records: the state that a push enters, and the state that each exit returns to."""
+
+import dataclasses
+from typing import TypeAlias
+
+from jaxkern.grammar import _table
+from jaxkern.grammar._limits import spend
+from jaxkern.grammar._passes.determinize.exits import Exits
+from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item, States
+from jaxkern.grammar._passes.distances import NEVER, Distances
+from jaxkern.grammar._passes.emit import TableBuilder
+from jaxkern.grammar._table import MOVE, PAYLOAD_SHIFT
+
+# The item that a call returns to, and the callee's NFA state after its first byte.
+Push: TypeAlias = tuple[Item, int]
+
+# Where rules stay ambiguous as they recurse, residuals grow at each level, and so the sets never
+# repeat. Past this many levels every residual is rounded up to _LARGE_RESIDUAL. The shortest
+# completion is then overestimated, but the construction ends.
+_MAX_RESIDUAL_DEPTH = 8
+_LARGE_RESIDUAL = 1 << 22
+
+
+@dataclasses.dataclass(slots=True)
+class _Call:
+    offset: int
+    targets: dict[int, tuple[Item, ...]]  # What to return to, by the end of the rule that returns.
+    residual_depth: int
+    exits: int = 0  # Those that are in `returns` so far.
+    returns: dict[int, int] = dataclasses.field(default_factory=dict)
+
+
+class Calls:
+    def __init__(
+        self, distances: Distances, table: TableBuilder, exits: Exits, states: States
+    ) -> None:
+        self._table, self._exits, self._states = table, exits, states
+        self._length, self._rule_end = distances.length, distances.rule_end
+        self._callers: dict[int, list[_Call]] = {}  # By the callee's first state.
+
+    def call_of(self, pushes: tuple[Push, ...]) -> int:
+        """The offset of a new record that makes all of `pushes` in one frame."""
+        spend(10 + 3 * len(pushes))
+        states, rule_end = self._states, self._rule_end
+        targets: dict[int, list[Item]] = {}
+        after: dict[int, int] = {}  # The shortest completion of the caller, once each rule ends.
+        for item, inside in pushes:
+            rule = rule_end[inside]
+            targets.setdefault(rule, []).append(item)
+            length = self._length[item & STATE_MASK] + (item >> STATE_BITS)
+            after[rule] = min(length, after.get(rule, NEVER))
+        least = min(after.values())
+        offset = self._table.add_call(0 if least == NEVER else least)
+        call = _Call(
+            offset, {rule: tuple(items) for rule, items in targets.items()}, states.residual_depth
+        )
+        states.note_only_rule(offset, [item for item, _ in pushes])
+
+        if max(after.values()) == least < NEVER:
+            states.residual_depth = 0
+            callee = states.state_of([inside for _, inside in pushes])
+        else:
+            states.residual_depth += 1
+            residual = {rule: NEVER if n == NEVER else n - least for rule, n in after.items()}
+            if states.residual_depth > _MAX_RESIDUAL_DEPTH:
+                residual = {
+                    rule: n if n in (0, NEVER) else _LARGE_RESIDUAL for rule, n in residual.items()
+                }
+            callee = states.state_of([s | residual[rule_end[s]] << STATE_BITS for _, s in pushes])
+        self._table.words[offset + _table.CALLEE] = callee
+        self._callers.setdefault(callee, []).append(call)
+        self._add_returns(call, self._exits.of(callee))
+        return offset
+
+    def add_new_returns(self) -> None:
+        """Gives every call a return for each exit that its callee has since been found to reach."""
+        for callee in self._exits.propagate():
+            for call in self._callers.get(callee, ()):
+                spend(1)
+                self._add_returns(call, self._exits.of(callee))
+
+    def write_returns(self) -> None:
+        for calls in self._callers.values():
+            for call in calls:
+                self._table.set_returns(call.offset, call.returns)
+
+    def _add_returns(self, call: _Call, exits: int) -> None:
+        self._states.residual_depth = call.residual_depth
+        new, call.exits = exits & ~call.exits, exits
+        while new:
+            number = new.bit_length() - 1
+            new ^= 1 << number
+            seeds = [seed for rule in self._exits.rules[number] for seed in call.targets[rule]]
+            spend(3 + len(seeds) + (number >> 12))
+            state = call.returns[number] = self._states.state_of(seeds)
+            if call.offset not in self._exits.only_rule:
+                self._exits.depend(call.offset, [state << PAYLOAD_SHIFT | MOVE])
