@@ -1,4 +1,4 @@
-// The host's side of a kernel launch.
+// Kernel launches: grids, occupancy and programmatic dependent launch.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/launch_log.h"
+#include "cuda/limits.h"
 #include "ffi/backend.h"
 
 #define JAXKERN_CHECK(call)                                     \
@@ -16,7 +18,6 @@
 
 namespace jaxkern {
 
-constexpr int kWarpSize = 32;
 constexpr unsigned kFullWarp = 0xffffffff;
 
 inline int CurrentDevice() {
@@ -33,9 +34,18 @@ inline int DeviceAttribute(cudaDeviceAttr attribute, int device = CurrentDevice(
 
 inline int MultiprocessorCount() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
 
-// The dynamic shared memory that a block may have, leaving a little for static variables.
-inline size_t SharedBytesPerBlock() {
-  return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 256;
+// The limits of the current device, with neither clusters nor TMA. LimitsFor adds those.
+inline DeviceLimits BasicLimits() {
+  const int device = CurrentDevice();
+  const auto get = [&](cudaDeviceAttr attribute) { return DeviceAttribute(attribute, device); };
+  return {
+      .multiprocessors = get(cudaDevAttrMultiProcessorCount),
+      .shared_bytes_per_block = get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .shared_bytes_per_multiprocessor = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+      .reserved_bytes_per_block = get(cudaDevAttrReservedSharedMemoryPerBlock),
+      .max_cluster = 1,
+      .has_tma = false,
+  };
 }
 
 // In a block of one or two dimensions.
@@ -56,21 +66,24 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   unsigned cluster = 1;           // blocks in a cluster, along x
-  bool dependent_launch = false;  // the kernel calls GridDependencyWait
+  bool dependent_launch = false;  // the kernel must call GridDependencyWait
 };
 
-// On Hopper a kernel may start while the one before it ends, which hides part of the launch. It
-// must then touch nothing that earlier kernels write or read before this call.
+// With programmatic dependent launch (Hopper and later), a kernel may start before the previous one
+// has finished, which hides part of the launch. Until this returns, it must not touch what earlier
+// kernels write, nor write what they read. The compiler may move a non-coherent load above the
+// wait, so such a kernel must not read those buffers with `__ldg` or through `const __restrict__`.
 __device__ __forceinline__ void GridDependencyWait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  cudaGridDependencySynchronize();
 #endif
 }
 
-// Lets the next kernel start now, if it was launched to start early.
+// Lets the next kernel start now, if that is a dependent launch. Call it only in a kernel that its
+// handler always follows with another: we cannot know that a foreign kernel waits before it reads.
 __device__ __forceinline__ void LaunchDependents() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
@@ -86,6 +99,15 @@ bool CompiledForHopper(Kernel kernel) {
   return AttributesOf(kernel).ptxVersion >= 90;
 }
 
+// A new GPU has no clusters or TMA either if it runs PTX that was compiled for an old one, so those
+// depend on the kernel. `max_cluster` is an upper bound: ResidentBlocks tells if a cluster can run.
+template <typename Kernel>
+DeviceLimits LimitsFor(Kernel kernel) {
+  DeviceLimits limits = BasicLimits();
+  if (CompiledForHopper(kernel)) limits.max_cluster = kMaxCluster, limits.has_tma = true;
+  return limits;
+}
+
 // A Grid in the runtime's terms. It opts the kernel in to what lies past the portable limits.
 class LaunchConfig {
  public:
@@ -98,7 +120,7 @@ class LaunchConfig {
       JAXKERN_CHECK(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
-    if (grid.cluster > 8) {
+    if (grid.cluster > kPortableCluster) {
       JAXKERN_CHECK(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     }
@@ -125,14 +147,11 @@ class LaunchConfig {
   cudaLaunchConfig_t config_;
 };
 
-// Appends the kernel's mangled name to the file that $JAXKERN_LAUNCH_LOG names, if it is set.
-void LogLaunch(const void* kernel);
-
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream,
             const Arguments&... arguments) {
   JAXKERN_CHECK(cudaLaunchKernelEx(LaunchConfig(kernel, grid, stream).get(), kernel, arguments...));
-  LogLaunch(reinterpret_cast<const void*>(kernel));
+  LogLaunch(reinterpret_cast<const void*>(kernel), grid.cluster);
 }
 
 // How many of the grid's blocks the device holds at once. It is 0 for clusters that cannot run:

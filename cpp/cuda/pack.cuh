@@ -1,4 +1,4 @@
-// Short runs of elements that a thread moves with one instruction.
+// Packs: short vectors of elements that a thread loads or stores with one instruction.
 #pragma once
 
 #include "ffi/dtype.h"
@@ -41,7 +41,8 @@ using MachineWord = std::conditional_t<
 template <typename T, int N>
 using MachineWords = Pack<MachineWord<sizeof(T) * N>, (sizeof(T) * N + 15) / 16>;
 
-// The compiler may split a plain assignment into a store for each 32 bits.
+// Inline PTX, because the compiler may split a plain assignment into 32-bit stores, and the
+// libraries' stores clobber memory, which keeps later loads from moving ahead of them.
 __device__ __forceinline__ void StoreWord(uint4* to, uint4 word) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
                "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
@@ -72,6 +73,45 @@ __device__ __forceinline__ void StorePack(T* to, const Pack<T, N>& pack) {
 #pragma unroll
   for (int i = 0; i < sizeof(words) / sizeof(Word); ++i) {
     StoreWord(reinterpret_cast<Word*>(to) + i, words[i]);
+  }
+}
+
+// Loads the aligned words around a pack, up to a pack's length past it, and shifts them into place.
+template <int N, typename T>
+__device__ __forceinline__ Pack<T, N> LoadUnaligned(const T* from) {
+  constexpr int kWords = sizeof(T) * N / 4;
+  constexpr int kStep = kWords < 4 ? kWords : 4;
+  const unsigned offset = reinterpret_cast<uintptr_t>(from) % (4 * kStep);
+  const auto* aligned =
+      reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(from) - offset);
+  uint32_t words[kWords + kStep];
+#pragma unroll
+  for (int at = 0; at < kWords + kStep; at += kStep) {
+    const auto step = LoadPack<kStep>(aligned + at);
+#pragma unroll
+    for (int i = 0; i < kStep; ++i) words[at + i] = step[i];
+  }
+#pragma unroll
+  for (int shift = kStep / 2; shift > 0; shift /= 2) {
+#pragma unroll
+    for (int i = 0; i < kWords + shift; ++i)
+      words[i] = offset & 4 * shift ? words[i + shift] : words[i];
+  }
+  Pack<uint32_t, kWords> shifted;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    shifted[i] = sizeof(T) == 2 ? __funnelshift_r(words[i], words[i + 1], offset * 8) : words[i];
+  }
+  return BitCast<Pack<T, N>>(shifted);
+}
+
+// Stores the elements of a pack from `first` up to `last`, either of which may lie outside it.
+template <typename T, int N>
+__device__ __forceinline__ void StoreRange(T* to, const Pack<T, N>& pack, int first, int last) {
+  if (first <= 0 && last >= N) return StorePack(to, pack);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (first <= i && i < last) to[i] = pack[i];
   }
 }
 
@@ -128,6 +168,13 @@ __device__ __forceinline__ Pack<T, N> Narrow(const Pack<Arithmetic<T>, N>& wide)
     for (int i = 0; i < N; ++i) pack[i] = Narrow<T>(wide[i]);
     return pack;
   }
+}
+
+template <typename A, typename T, int N>
+__device__ __forceinline__ void AddTo(Pack<A, N>& totals, const Pack<T, N>& pack) {
+  const Pack<A, N> values = Widen(pack);
+#pragma unroll
+  for (int i = 0; i < N; ++i) totals[i] += values[i];
 }
 
 }  // namespace jaxkern

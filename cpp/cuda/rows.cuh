@@ -1,82 +1,98 @@
-// How the threads of a block, or of a cluster, share a contiguous row that they hold in registers.
+// How the threads of a block, or of a cluster, hold a contiguous row in their registers.
 #pragma once
-
-#include <bit>
 
 #include "cuda/launch.cuh"
 #include "cuda/pack.cuh"
 
 namespace jaxkern {
 
-constexpr int kMaxCluster = 16;
-
-// A block is `lanes` threads along a row by `rows` rows. A cluster of `parts` blocks shares one
-// row.
-struct RowPlan {
-  int lanes;  // a power of two up to a warp, or whole warps
-  int rows;
-  int parts;  // a power of two, which may be too large
-
-  // At least `needed` threads a row, in blocks of about `threads` and at most `max_threads`.
-  static RowPlan Covering(int64_t needed, int threads, int max_threads) {
-    const int parts =
-        std::bit_ceil<unsigned>(std::min<int64_t>(CeilDiv(needed, max_threads), 2 * kMaxCluster));
-    const unsigned share = std::min<int64_t>(CeilDiv(needed, parts), max_threads);
-    const int lanes =
-        share <= kWarpSize ? std::bit_ceil(share) : CeilDiv(share, kWarpSize) * kWarpSize;
-    return {lanes, parts > 1 ? 1 : std::max(threads / lanes, 1), parts};
-  }
-
-  // RowSum's shared memory, for sums of `value_bytes`.
-  size_t SumBytes(size_t value_bytes) const {
-    return 2 * rows * parts * CeilDiv(lanes, kWarpSize) * value_bytes;
-  }
-};
-
-// A row as aligned packs of N. When N does not divide the width the rows are ragged: each has a
-// few loose elements before and after its packs, fewer than a warp, and a thread takes one.
+// A row as aligned packs of N. Rows are ragged when N does not divide their width. Each then has a
+// few remainder elements before and after its packs, fewer than a warp, and a thread takes one.
 template <int N, bool kRagged>
-struct RowCut {
-  int head;  // loose elements before the packs
+struct RowSplit {
+  int head;  // remainder elements before the packs
   int packs;
 
-  // For the row that starts at element `start`. The loose tail is at least a pack long, which
-  // keeps LoadUnaligned inside the weights.
-  __device__ RowCut(int64_t start, int width)
+  // For the row that starts at element `start`. At least a pack's length is left after the packs,
+  // so that LoadUnaligned stays inside an array as long as the row, such as a weight.
+  __device__ RowSplit(int64_t start, int width)
       : head(kRagged ? min(static_cast<int>(-start & (N - 1)), width) : 0),
         packs(kRagged ? max((width - head) / N - 1, 0) : static_cast<unsigned>(width) / N) {}
 
   // Past the row's end for the threads that take none.
-  __device__ int LooseColumn(int lane) const { return lane < head ? lane : lane + packs * N; }
+  __device__ int RemainderColumn(int lane) const { return lane < head ? lane : lane + packs * N; }
 };
 
-// Loads the aligned words around a pack, up to a pack's length past it, and shifts them into place.
-template <int N, typename T>
-__device__ __forceinline__ Pack<T, N> LoadUnaligned(const T* from) {
-  constexpr int kWords = sizeof(T) * N / 4;
-  constexpr int kStep = kWords < 4 ? kWords : 4;
-  const unsigned offset = reinterpret_cast<uintptr_t>(from) % (4 * kStep);
-  const auto* aligned =
-      reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(from) - offset);
-  uint32_t words[kWords + kStep];
-#pragma unroll
-  for (int at = 0; at < kWords + kStep; at += kStep) {
-    const auto step = LoadPack<kStep>(aligned + at);
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) words[at + i] = step[i];
+// The columns of one row that one thread holds: kPacks packs, and in a ragged row a remainder
+// element, which counts as pack kPacks. Packs are striped over the block. With kWarpStriped they
+// are striped over each warp, which then has one contiguous chunk, at constant offsets.
+template <int N, int kPacks, bool kRagged, bool kWarpStriped>
+class RowSlice {
+ public:
+  // The row starts at element `start`, and `lane` counts its threads through the whole cluster.
+  // A `width` of 0 gives an empty slice, for a row past the last.
+  __device__ RowSlice(int64_t start, int width, unsigned lane) : start_(start) {
+    const RowSplit<N, kRagged> split(start_, width);
+    const int first_pack =
+        kWarpStriped ? lane / kWarpSize * (kPacks * kWarpSize) + lane % kWarpSize : lane;
+    first_column_ = split.head + first_pack * N;
+    packs_left_ = split.packs - first_pack;
+    remainder_column_ = split.RemainderColumn(lane);
+    has_remainder_ = kRagged && remainder_column_ < width;
   }
-#pragma unroll
-  for (int shift = kStep / 2; shift > 0; shift /= 2) {
-#pragma unroll
-    for (int i = 0; i < kWords + shift; ++i)
-      words[i] = offset & 4 * shift ? words[i + shift] : words[i];
+
+  __device__ bool Has(int k) const {
+    return k < kPacks ? k * Stride() < packs_left_ : has_remainder_;
   }
-  Pack<uint32_t, kWords> shifted;
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) {
-    shifted[i] = sizeof(T) == 2 ? __funnelshift_r(words[i], words[i + 1], offset * 8) : words[i];
+
+  // In a warp's first lane, how many packs the warp's chunk has.
+  __device__ int ChunkPacks() const { return min(max(packs_left_, 0), kPacks * kWarpSize); }
+
+  // Where pack k is in a single row, such as a weight, and in an array of rows.
+  template <typename T>
+  __device__ T* InRow(T* row, int k) const {
+    return k < kPacks ? row + first_column_ + k * Stride() * N : row + remainder_column_;
   }
-  return BitCast<Pack<T, N>>(shifted);
+  template <typename T>
+  __device__ T* InArray(T* array, int k) const {
+    return InRow(array + start_, k);
+  }
+
+ private:
+  __device__ static int Stride() { return kWarpStriped ? kWarpSize : blockDim.x; }
+
+  int64_t start_;
+  int first_column_;
+  int packs_left_;  // in the row, from this thread's first on
+  int remainder_column_;
+  bool has_remainder_;
+};
+
+// The values of a RowSlice, in registers.
+template <typename T, int N, int kPacks>
+struct RowFragment {
+  Pack<T, N> packs[kPacks];
+  Pack<T, 1> remainder;
+};
+
+// Calls body(k, pack k of each fragment...) on the packs, and on the remainder of a ragged row.
+template <bool kRagged, int kPacks, typename F, typename... Fragments>
+__device__ __forceinline__ void ForEachPack(const F& body, Fragments&... fragments) {
+#pragma unroll
+  for (int k = 0; k < kPacks; ++k) body(k, fragments.packs[k]...);
+  if constexpr (kRagged) body(kPacks, fragments.remainder...);
+}
+
+// Packs that the slice does not have are left as they are.
+template <typename T, int N, int kPacks, bool kRagged, bool kWarpStriped>
+__device__ __forceinline__ void LoadFragment(
+    const T* array, const RowSlice<N, kPacks, kRagged, kWarpStriped>& slice,
+    RowFragment<T, N, kPacks>& fragment) {
+  ForEachPack<kRagged, kPacks>(
+      [&]<int M>(int k, Pack<T, M>& pack) {
+        if (slice.Has(k)) pack = LoadPack<M>(slice.InArray(array, k));
+      },
+      fragment);
 }
 
 }  // namespace jaxkern

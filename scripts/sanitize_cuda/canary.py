@@ -5,13 +5,14 @@ import sys
 import jax
 import numpy as np
 
-import jaxkern  # noqa: F401
+import jaxkern
 
 
 def add(x: jax.Array, residual: jax.Array, result_size: int) -> jax.Array:
     """The kernel takes its length from `x`, and only the public op checks the other shapes."""
     call = jax.ffi.ffi_call("jaxkern_residual_add", jax.ShapeDtypeStruct((result_size,), x.dtype))
-    return call(x, residual, x_scale=np.float64(1), residual_scale=np.float64(1))
+    one = np.float64(1)
+    return call(x, residual, version=jaxkern.__version__, x_scale=one, residual_scale=one)
 
 
 def ones(size: int) -> jax.Array:

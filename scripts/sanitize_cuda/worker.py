@@ -17,6 +17,7 @@ import pytest
 IGNORED = [
     "tests/core/sharding",
     "tests/ops/compare/test_meshes.py",
+    "tests/ops/test_cuda_plans.py",
     "tests/grammar",
     "tests/guide/test_vocabulary.py",
     "tests/test_benchmarks.py",

@@ -1,6 +1,7 @@
 """Small calls that between them launch every variant of the CUDA kernels but the guide's.
 
-The sanitizers run these first. A new template argument or launch rule needs a case here.
+Each test checks which kernel ran. The sanitizers run these first.
+A new template argument or launch rule needs a case here.
 """
 
 from functools import partial
@@ -12,6 +13,7 @@ import pytest
 
 import jaxkern as jk
 from support.helpers import LOGIT_DTYPES, assert_same, needs_gpu, normal, pack_bits, run
+from support.launches import launching, multiprocessors, recording, tracing_sampler
 from support.logits import ROWS
 from support.norm import check_gradients
 from support.oracles.bitmask import masked
@@ -49,96 +51,168 @@ def check_norm(rng, shape, dtypes, center=True, axis=-1, x_scale=1.0):
 @pytest.mark.parametrize("dtypes", NORM_DTYPES, ids="-".join)
 @pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 def test_few_rows(rng, x64, dtypes, center):
-    for packs in (100, 200, 400, 900):
-        check_norm(rng, (3, packs * pack_size(dtypes[0])), dtypes, center)
+    for packs, variant in [(100, "1, 4"), (200, "1, 8"), (400, "2, 8"), (900, "4, 8")]:
+        kernel = f"NormaliseFewRows<.*, {variant}, {str(center).lower()}>"
+        with launching("NormaliseInBlocks<.*>" if "float64" in dtypes else kernel, "Add<.*>"):
+            check_norm(rng, (3, packs * pack_size(dtypes[0])), dtypes, center)
 
 
 @pytest.mark.parametrize("dtypes", NORM_DTYPES, ids="-".join)
 @pytest.mark.parametrize(
-    "rows, packs, loose",
-    [(5, 9, 0), (9001, 8, 0), (1501, 96, 0), (3, 1100, 0), (5, 25, 1), (3, 4200, 0), (3, 4200, 1)],
-    ids=["holds 1", "holds 2", "holds 3", "holds 4", "ragged", "wide", "wide and ragged"],
+    "rows_per_multiprocessor, packs, remainder, variant",
+    [
+        (0, 9, 0, "1, false"),
+        (68, 8, 0, "2, false"),
+        (11, 96, 0, "3, false"),
+        (0, 1100, 0, "4, false"),
+        (0, 25, 1, "4, true"),
+    ],
+    ids=["holds 1", "holds 2", "holds 3", "holds 4", "ragged"],
 )
-def test_rows(rng, x64, dtypes, rows, packs, loose):
+def test_rows(rng, x64, dtypes, rows_per_multiprocessor, packs, remainder, variant):
     """A scale keeps these from the kernel for few rows."""
-    check_norm(rng, (rows, packs * pack_size(dtypes[1]) + loose), dtypes, x_scale=0.5)
+    rows = rows_per_multiprocessor * multiprocessors() + 5
+    with launching(f"NormaliseInBlocks<.*, {variant}>"):
+        check_norm(rng, (rows, packs * pack_size(dtypes[1]) + remainder), dtypes, x_scale=0.5)
+
+
+@pytest.mark.parametrize("dtypes", NORM_DTYPES, ids="-".join)
+@pytest.mark.parametrize("remainder, ragged", [(0, "false"), (1, "true")])
+def test_wide_rows(rng, x64, dtypes, remainder, ragged):
+    with recording() as launches:
+        check_norm(rng, (3, 4200 * pack_size(dtypes[1]) + remainder), dtypes, x_scale=0.5)
+    if launches.compiled_for_hopper:
+        launches.assert_has(f"NormaliseInClusters<.*, {ragged}>", in_clusters=True)
+    else:
+        launches.assert_has("NormaliseColumns<.*, 1>")
 
 
 @pytest.mark.parametrize("x, residual", SUMMANDS)
 def test_columns(rng, x64, x, residual):
-    for inner in (7, 24):
-        check_norm(rng, (2, 37, inner), (x, residual, x), axis=-2)
+    for inner, pack in [(7, 1), (24, pack_size(residual))]:
+        with launching(f"NormaliseColumns<.*, {pack}>"):
+            check_norm(rng, (2, 37, inner), (x, residual, x), axis=-2)
 
 
 @pytest.mark.parametrize("total, y", sorted({*SUMMANDS, *(pair[::-1] for pair in SUMMANDS)}))
-@pytest.mark.parametrize("shape, axis", [((9, 200), -1), ((2, 37, 7), -2), ((2, 37, 24), -2)])
-def test_backward(rng, x64, total, y, shape, axis):
-    check_gradients(rng, shape, total, True, axis=axis, out_dtype=y)
+@pytest.mark.parametrize(
+    "shape, axis, kernel",
+    [
+        ((9, 200), -1, "DifferentiateRows<.*>"),
+        ((2, 37, 7), -2, "DifferentiateColumns<.*, 1>"),
+        ((2, 37, 24), -2, "DifferentiateColumns<.*, [248]>"),
+    ],
+    ids=["rows", "columns", "packed columns"],
+)
+def test_backward(rng, x64, total, y, shape, axis, kernel):
+    with launching(kernel, "AddParts<.*>"):
+        check_gradients(rng, shape, total, True, axis=axis, out_dtype=y)
 
 
-def test_backward_in_a_cluster(rng):
-    check_gradients(rng, (3, 20_001), "bfloat16", True)
+@pytest.mark.parametrize(
+    "shape, return_sum, in_clusters",
+    [((3, 20_001), True, True), ((7, 12_288), False, False), ((7, 32_768), False, True)],
+    ids=["ragged in a cluster", "one stage in a block", "one stage in a cluster"],
+)
+def test_backward_wide_rows(rng, shape, return_sum, in_clusters):
+    with recording() as launches:
+        check_gradients(rng, shape, "bfloat16", True, return_sum=return_sum)
+    if launches.compiled_for_hopper:
+        launches.assert_has("DifferentiateRows<.*>", in_clusters=in_clusters)
+    elif in_clusters:
+        launches.assert_has("DifferentiateColumns<.*, 1>")
 
 
-@pytest.mark.parametrize("width", [12_288, 32_768], ids=["block", "cluster"])
-def test_backward_refilling_its_one_stage(rng, width):
-    check_gradients(rng, (7, width), "bfloat16", True, return_sum=False)
-
-
-@pytest.mark.parametrize("row_bytes", [3, 6, 12, 24, 48])
-def test_copies(rng, row_bytes):
-    hidden, embeddings = normal(rng, (2, 2, 9, row_bytes), "int8", scale=20)
-    check_splice(hidden, embeddings, np.array([-2, 3], "int32"))
-    hidden, embeddings = normal(rng, (2, 2, 9, row_bytes // 2), "float16")
-    check_merge(hidden, embeddings, rng.random((2, 9)) < 0.5)
+@pytest.mark.parametrize("word_bytes", [1, 2, 4, 8, 16])
+def test_copies(rng, word_bytes):
+    hidden, embeddings = normal(rng, (2, 2, 9, 3 * word_bytes), "int8", scale=20)
+    with launching(f"CopyRows<SpliceParams, {word_bytes}>"):
+        check_splice(hidden, embeddings, np.array([-2, 3], "int32"))
+    hidden, embeddings = normal(rng, (2, 2, 9, 3 * word_bytes // 2), "float16")
+    with launching("ListPositions", f"CopyRows<MergeParams, {max(word_bytes, 2)}>"):
+        check_merge(hidden, embeddings, rng.random((2, 9)) < 0.5)
 
 
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES)
 @pytest.mark.parametrize("size", [1001, 1000])
 def test_bitmasks(rng, dtype, size):
     logits, allowed = normal(rng, (3, size), dtype), rng.random((3, size)) < 0.5
-    result = run("apply_token_bitmask", jk.apply_token_bitmask, logits, pack_bits(allowed))
-    assert_same(result, masked(logits, allowed))
+    with launching(f"ApplyBitmask<.*, {1 if size % 2 else pack_size(dtype)}>"):
+        result = run("apply_token_bitmask", jk.apply_token_bitmask, logits, pack_bits(allowed))
+        assert_same(result, masked(logits, allowed))
 
 
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES)
 @pytest.mark.parametrize(
-    "size, settings",
-    [(5001, {"temperature": 0}), (5001, {}), (270_001, {}), (20_001, {"top_p": 0.9})],
-    ids=["greedy", "unfiltered", "long", "filtered"],
+    "size, settings, kernel",
+    [
+        (5001, {"temperature": 0}, "DrawFromSummaries<.*, true, 4>"),
+        (5001, {}, "DrawFromSummaries<.*, false, 1>"),
+        (270_001, {}, "DrawFromSummaries<.*, false, 4>"),
+        (500, {}, "SampleInClusters<.*, false>"),
+        (20_001, {"top_k": 5}, "SampleInClusters<.*, false>"),
+        (20_001, {"top_p": 0.9}, "SampleInClusters<.*, false>"),
+        (20_001, {"min_p": 0.1}, "SampleInClusters<.*, false>"),
+    ],
+    ids=["greedy", "unfiltered", "long", "one segment", "top_k", "top_p", "min_p"],
 )
-def test_samplers(rng, dtype, size, settings):
+def test_samplers(rng, dtype, size, settings, kernel):
     logits = normal(rng, (2, size), dtype)
     logits[0, 7] = logits[1, -1] = 60
-    tokens = run("sample", partial(jk.sample, **settings), jax.random.key(0), logits)
-    assert tokens.tolist() == [7, size - 1]
+    with launching(kernel):
+        tokens = run("sample", partial(jk.sample, **settings), jax.random.key(0), logits)
+        assert tokens.tolist() == [7, size - 1]
 
 
 @pytest.mark.parametrize(
-    "kind, top_k",
-    [("normal", 20), ("normal", 300), ("normal", 0), ("flat", 0), ("two levels", 0)],
-    ids=["shortlist", "histograms", "window", "crowded window", "misplaced window"],
+    "kind, top_k, path",
+    [
+        ("normal", 5, "shortlist"),
+        ("nearly equal", 5, "shortlist overflow, radix select"),
+        ("normal", 300, "radix select"),
+        ("normal", 0, "window"),
+        ("nearly equal", 0, "crowded window, radix select"),
+        ("two levels", 0, "misplaced window, radix select"),
+    ],
 )
 @pytest.mark.parametrize("size", [5001, 20_001], ids=["block", "cluster"])
-def test_each_way_to_a_cut(rng, size, kind, top_k):
+def test_each_way_to_a_cut(rng, size, kind, top_k, path):
     logits = ROWS[kind](rng, size).astype("float32")
-    log_probs = run("sample", partial(jk.log_probs, top_k=top_k, top_p=0.9), logits)
-    assert_distribution(log_probs, logits, top_k=top_k, top_p=0.9)
+
+    def log_probs(kernel):
+        with recording() as launches:
+            result = np.asarray(
+                run("sample", partial(jk.log_probs, top_k=top_k, top_p=0.9), logits)
+            )
+        launches.assert_has(kernel, in_clusters=size > 5001 and launches.compiled_for_hopper)
+        return result
+
+    untraced = log_probs("SampleInClusters<float, false>")
+    assert_distribution(untraced, logits, top_k=top_k, top_p=0.9)
+    with tracing_sampler() as steps:
+        traced = log_probs("SampleInClusters<float, true>")
+    assert ", ".join(steps) == path, f"the sampler took {steps}"
+    assert_distribution(traced, logits, top_k=top_k, top_p=0.9)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("leaves", [2, 5], ids=["few", "many"])
-def test_comparisons(rng, x64, dtype, leaves):
+@pytest.mark.parametrize("dtype, arithmetic", [("float32", "float"), ("float64", "double")])
+@pytest.mark.parametrize("leaves, table", [(2, "4"), (5, r"\d\d+")], ids=["few", "many"])
+def test_comparisons(rng, x64, dtype, arithmetic, leaves, table):
     a = list(normal(rng, (leaves, 9001), dtype))
     b = [*a[:-1], np.where(np.arange(9001) == 9000, 100, a[-1])]
-    found, close = run("compare allclose", lambda *ab: (jk.compare(*ab), jk.allclose(*ab)), a, b)
-    assert [one.mismatches for one in found] == [0] * (leaves - 1) + [1]
-    assert not close
+    kernels = ["SummariseTiles", "MergeTiles", "FindMismatch"]
+    with launching(f"Probe<{arithmetic}>", *(f"{k}<{arithmetic}, {table}>" for k in kernels)):
+        found, close = run(
+            "compare allclose", lambda *ab: (jk.compare(*ab), jk.allclose(*ab)), a, b
+        )
+        assert [one.mismatches for one in found] == [0] * (leaves - 1) + [1]
+        assert not close
 
 
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES)
 def test_allclose_of_one_dense_pair(rng, dtype):
     a = normal(rng, (20_000,), dtype)
     b = np.where(np.arange(20_000) == 19_999, 100, a).astype(a.dtype)
-    assert run("allclose", jk.allclose, a, a.copy())
-    assert not run("allclose", jk.allclose, a, b)
+    with launching("FindMismatchDense<.*>"):
+        assert run("allclose", jk.allclose, a, a.copy())
+        assert not run("allclose", jk.allclose, a, b)

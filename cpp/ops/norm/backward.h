@@ -18,7 +18,10 @@ struct ParameterGradients {
   DType type;    // of both: any that goes with the arithmetic
   int64_t groups;
   int64_t parts;    // at least 1
-  void* workspace;  // [groups, parts, 2, width] in the arithmetic type; null with no gradients
+  void* workspace;  // [groups, parts, 2, width] in the arithmetic type
+
+  // Whether the call has either gradient. If not, the workspace must not be touched.
+  bool AreWanted() const { return weight || bias; }
 };
 
 struct NormBackwardParams {

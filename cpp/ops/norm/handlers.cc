@@ -70,7 +70,8 @@ JAXKERN_HANDLER(norm, DescribeNorm,
 // With no gradients to sum, the workspace is empty, but its leading axes still count the parts.
 ParameterGradients DescribeGradients(Buffer weight, Buffer dweight, Buffer dbias,
                                      Buffer workspace) {
-  const int64_t groups = Data(workspace) ? BatchSize(workspace, 3) : BatchSize(weight, 1);
+  const bool are_wanted = Data(dweight) || Data(dbias);
+  const int64_t groups = are_wanted ? BatchSize(workspace, 3) : BatchSize(weight, 1);
   return {
       .weight = Data(dweight),
       .bias = Data(dbias),

@@ -63,7 +63,7 @@ struct CountMass {
   JAXKERN_HD static uint32_t Target(float top_p) { return fmaxf(top_p * kWhole, 1); }
 
   // The ids dither the rounding, or a million equal logits would all round the same way. Four
-  // neighbours share the work of it.
+  // neighbours share one dither, to save instructions.
   JAXKERN_HD uint32_t operator()(float logit, uint32_t token) const {
     const float dither = BitCast<float>(0x3f800000 | token / 4 * 2654435769u >> 9) - 1;
     return settings.Weight(logit, largest) * units + dither;

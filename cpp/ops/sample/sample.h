@@ -21,7 +21,7 @@ constexpr float kNoCut = -FLT_MAX;  // keeps all but -inf
 // 2 to a power that is at most 0, with results below 2^-126 flushed to zero.
 JAXKERN_HD float Exp2(float power) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));  // exp2f spends three more on subnormals
   return power;
 #else
   // The library's function would keep loops from vectorising. This is within 2e-7 of it.
@@ -58,19 +58,19 @@ struct Settings {
   }
   JAXKERN_HD bool IsGreedy() const { return temperature < FLT_MIN; }
 
-  // The mass of `logit` beside that of `largest`, which is 1 even if that is infinite.
+  // The mass of `logit` relative to that of `largest`, which is 1 even if that is infinite.
   JAXKERN_HD float Weight(float logit, float largest) const {
     const float power = (logit - largest) * scale;
 #ifdef __CUDA_ARCH__
     return Exp2(fminf(power, 0));
 #else
-    // The same with no choice, which GCC would turn into a branch.
+    // The same without a conditional, which GCC would turn into a branch.
     return Exp2(BitCast<float>(BitCast<uint32_t>(power) & -uint32_t{power < 0}));
 #endif
   }
 
   JAXKERN_HD float KeptWeight(float logit, float largest, float cut) const {
-    const float weight = Weight(logit, largest);  // outside the choice, or that becomes a branch
+    const float weight = Weight(logit, largest);  // inside the conditional, it would be a branch
     return logit >= cut ? weight : 0;
   }
 
@@ -79,7 +79,7 @@ struct Settings {
   }
 };
 
-// What a row's logits and settings come to.
+// A row's results.
 struct Outcome {
   int32_t token = -1;
   float logprob = NAN;
@@ -98,7 +98,8 @@ struct Outcome {
   }
 };
 
-// A Shared scalar that is read with no division and no branch, as each costs a lone row its time.
+// A Shared scalar that is read with no division and no branch, either of which would slow down a
+// call with one row.
 template <typename T>
 class PerRow {
  public:
@@ -121,14 +122,15 @@ class PerRow {
   uint64_t reciprocal_;  // of the rows that share an entry, in units of 2^-63
 };
 
-// In the order of need: on the GPU each cache line of this costs a wait.
+// The fields are in the order in which the kernels need them, because on the GPU the first read of
+// each cache line of parameters stalls.
 struct SampleParams {
   const void* logits;  // [rows, vocabulary]
   TokenMask mask;      // of the first row
   int64_t rows;
   int32_t vocabulary;
   DType dtype;
-  void* summaries;  // workspace [rows, segments] of 8 bytes, given only with no filter
+  void* summaries;  // workspace [rows, segments] of 8 bytes, used only with no filter
   int32_t* tokens;
   float* logprobs;                // may be null
   float* distributions;           // [rows, 3]: cut, largest and log_total; may be null

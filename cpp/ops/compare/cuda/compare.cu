@@ -1,8 +1,20 @@
 // One launch summarises each tile of every pair into the workspace, and a second merges each
 // pair's tiles.
+#include "cuda/warp.cuh"
 #include "ops/compare/cuda/tile_reader.cuh"
 
 namespace jaxkern {
+
+// For WarpReduce. Field by field, it spends no shuffle on the struct's padding.
+template <typename A>
+__device__ __forceinline__ Summary<A> ShuffleXor(const Summary<A>& summary, int distance) {
+  const auto other = [&](auto value) { return ShuffleXor(value, distance); };
+  const Difference<A>& largest = summary.largest;
+  return {other(summary.mismatches),
+          other(summary.worst_at),
+          {other(largest.error), other(largest.relative), other(largest.excess)}};
+}
+
 namespace {
 
 constexpr int kWarps = kCompareThreads / kWarpSize;
@@ -79,18 +91,12 @@ struct SummaryAccumulator {
   __device__ __forceinline__ void Add(const Summary<A>& other) { summary.Merge(other); }
 };
 
-template <typename A>
-__device__ __forceinline__ Summary<A> MergeLanes(Summary<A> summary, int lanes) {
-#pragma unroll
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    const auto other = [&](auto value) { return __shfl_xor_sync(kFullWarp, value, distance); };
-    const Difference<A>& difference = summary.largest;
-    summary.Merge(
-        {other(summary.mismatches),
-         other(summary.worst_at),
-         {other(difference.error), other(difference.relative), other(difference.excess)}});
-  }
-  return summary;
+template <int kLanes, typename A>
+__device__ __forceinline__ Summary<A> MergeLanes(const Summary<A>& summary) {
+  return WarpReduce<kLanes>(summary, [](Summary<A> merged, const Summary<A>& other) {
+    merged.Merge(other);
+    return merged;
+  });
 }
 
 // Thread 0 gets the result.
@@ -98,11 +104,11 @@ template <typename A>
 __device__ __forceinline__ Summary<A> MergeThreads(Summary<A> summary) {
   __shared__ alignas(Summary<A>) char storage[kWarps * sizeof(Summary<A>)];
   Summary<A>* of_warp = reinterpret_cast<Summary<A>*>(storage);
-  summary = MergeLanes(summary, kWarpSize);
+  summary = MergeLanes<kWarpSize>(summary);
   __syncthreads();  // the last call may still be reading
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = summary;
   __syncthreads();
-  return threadIdx.x < kWarpSize ? MergeLanes(of_warp[threadIdx.x % kWarps], kWarps) : summary;
+  return threadIdx.x < kWarpSize ? MergeLanes<kWarps>(of_warp[threadIdx.x % kWarps]) : summary;
 }
 
 template <typename A, int kPairs>

@@ -22,26 +22,6 @@ __device__ __forceinline__ void VisitRounding(DType dtype, const F& visit) {
   });
 }
 
-template <typename A, typename T, int N>
-__device__ __forceinline__ void AddTo(Pack<A, N>& totals, const Pack<T, N>& pack) {
-  const Pack<A, N> values = Widen(pack);
-#pragma unroll
-  for (int i = 0; i < N; ++i) totals[i] += values[i];
-}
-
-// Pairwise. N is a power of two.
-template <typename A, int N>
-__device__ __forceinline__ A AddUp(const Pack<A, N>& values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    Pack<A, N / 2> pairs;
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) pairs[i] = values[i] + values[i + N / 2];
-    return AddUp(pairs);
-  }
-}
-
 // An element of a weight or a bias, or `absent` if there is none.
 template <typename A>
 __device__ __forceinline__ A LoadParameter(const void* data, DType dtype, int64_t at, A absent) {

@@ -1,5 +1,5 @@
 // Runs a backward kernel, and adds up the parameter sums that its parts leave.
-#include "cuda/launch.cuh"
+#include "cuda/reduce.cuh"
 #include "ops/norm/cuda/backward.cuh"
 
 namespace jaxkern {
@@ -31,10 +31,10 @@ __global__ void __launch_bounds__(kMaxLines* kWarpSize)
         const int64_t part = first + i * blockDim.y;
         if (part < parts) batch[i] = sums[part * 2 * width];
       }
-      total += AddUp(batch);
+      total += PairwiseSum(batch);
     }
     totals[ThreadInBlock()] = total;
-    FoldLines(totals, blockDim.y, kWarpSize);
+    SumLinesInPlace(totals, blockDim.y, kWarpSize);
     if (threadIdx.y == 0 && column < width) {
       VisitBeside<A>(gradients.type, [&]<typename T>(T) {
         Store(static_cast<T*>(gradient) + group * width + column, totals[threadIdx.x] * out_scale);
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMaxLines* kWarpSize)
 void LaunchOnCuda(Stream stream, const NormBackwardParams& params) {
   int64_t parts = TryLaunchRows(stream, params);
   if (parts == 0) parts = LaunchColumns(stream, params);
-  if (!params.gradients.workspace) return;
+  if (!params.gradients.AreWanted()) return;
 
   const int64_t width = params.shape.width;
   const Grid grid{

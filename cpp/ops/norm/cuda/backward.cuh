@@ -4,6 +4,7 @@
 #include "cuda/launch.cuh"
 #include "ops/norm/backward.h"
 #include "ops/norm/cuda/arithmetic.cuh"
+#include "ops/norm/cuda/backward_plan.h"
 
 namespace jaxkern {
 
@@ -16,26 +17,10 @@ int64_t TryLaunchRows(Stream stream, const NormBackwardParams& params);
 // Serves any shape.
 int64_t LaunchColumns(Stream stream, const NormBackwardParams& params);
 
-// The most parts into which a kernel that has `workers` in all should cut each group.
+// The most parts into which a kernel that has `workers` in all should divide each group.
 inline int64_t PartsPerGroup(const ParameterGradients& gradients, int64_t workers) {
   const int64_t share = std::max<int64_t>(workers / gradients.groups, 1);
-  return gradients.workspace ? std::min(share, gradients.parts) : share;
-}
-
-// Adds `lines` runs of `columns` values in shared memory into the first, pairwise for accuracy.
-// The whole block calls it, after it has written them.
-template <typename A>
-__device__ __forceinline__ void FoldLines(A* values, int lines, int columns) {
-  __syncthreads();
-#pragma unroll 1
-  while (lines > 1) {
-    const int kept = CeilDiv(lines, 2);
-    for (int i = ThreadInBlock(); i < (lines - kept) * columns; i += ThreadsInBlock()) {
-      values[i] += values[kept * columns + i];
-    }
-    __syncthreads();
-    lines = kept;
-  }
+  return gradients.AreWanted() ? std::min(share, gradients.parts) : share;
 }
 
 // Calls visit(S{}, Y{}) with the element types of the sum and of dy.
@@ -53,7 +38,7 @@ void VisitSumAndDy(const NormBackwardParams& params, const F& visit) {
 }
 
 template <typename S, typename Y>
-constexpr int kBackwardPackSize = std::min(kPackSize<S>, kPackSize<Y>);
+constexpr int kBackwardPackSize = BackwardPackSize(sizeof(S), sizeof(Y));
 
 // The parameters with their types, and scalars that need no conversion on the device.
 template <typename S, typename Y>
@@ -66,7 +51,7 @@ struct TypedBackward {
   const S* dsum;
   void* dx;
   S* dresidual;
-  A* workspace;
+  A* partial_sums;  // null if neither parameter's gradient is wanted
   Shared<char> weight;
   int64_t size;  // in elements
   int64_t group_rows;
@@ -86,7 +71,8 @@ struct TypedBackward {
         dsum(static_cast<const S*>(params.dsum)),
         dx(params.dx),
         dresidual(static_cast<S*>(params.dresidual)),
-        workspace(static_cast<A*>(params.gradients.workspace)),
+        partial_sums(params.gradients.AreWanted() ? static_cast<A*>(params.gradients.workspace)
+                                                  : nullptr),
         weight(params.weight),
         size(params.shape.rows * params.shape.width * params.shape.inner),
         group_rows(params.shape.rows / params.gradients.groups),
@@ -101,32 +87,30 @@ struct TypedBackward {
 
   bool IsAligned() const { return Aligned(16, sum, dy, dsum, dx, dresidual); }
 
-  // What a kernel reads for each element.
-  int StagedBytes() const { return sizeof(Y) + (dsum ? 2 : 1) * sizeof(S); }
-
   // What dy is multiplied by.
   __device__ A Gain(A weight) const { return options.out_scale * (weight + options.weight_offset); }
 
   // A part's sums for the weight; those for the bias follow them.
   __device__ A* PartSums(int64_t group, int64_t part, int64_t width) const {
-    return workspace + (group * workspace_parts + part) * 2 * width;
+    return partial_sums + (group * workspace_parts + part) * 2 * width;
   }
 
   // Calls store(address, pack) for dx and for dresidual, from element `at` on.
   template <int N, typename F>
-  __device__ __forceinline__ void Emit(int64_t at, const Pack<A, N>& ds, const F& store) const {
-    const auto emit = [&]<typename T>(T* to, A scale) {
+  __device__ __forceinline__ void StoreGradients(int64_t at, const Pack<A, N>& ds,
+                                                 const F& store) const {
+    const auto store_scaled = [&]<typename T>(T* to, A scale) {
       Pack<A, N> scaled;
 #pragma unroll
       for (int i = 0; i < N; ++i) scaled[i] = ds[i] * scale;
       store(to + at, Narrow<T>(scaled));
     };
     if constexpr (std::is_same_v<S, float>) {
-      VisitBeside<A>(x_type, [&]<typename X>(X) { emit(static_cast<X*>(dx), x_scale); });
+      VisitBeside<A>(x_type, [&]<typename X>(X) { store_scaled(static_cast<X*>(dx), x_scale); });
     } else {
-      emit(static_cast<S*>(dx), x_scale);
+      store_scaled(static_cast<S*>(dx), x_scale);
     }
-    if (dresidual) emit(dresidual, residual_scale);
+    if (dresidual) store_scaled(dresidual, residual_scale);
   }
 };
 

@@ -1,17 +1,14 @@
-// The backward pass with threads along the inner axis. A block takes every so-many-th tile of a
-// group. Each line belongs to one of its threads, which alone adds to that line's parameter sums.
+// The backward pass with threads along the inner axis. The blocks stride over a group's tiles. Each
+// line belongs to one thread of a block, which alone accumulates to that line's parameter sums.
+#include "cuda/reduce.cuh"
+#include "cuda/tiles.cuh"
 #include "ops/norm/cuda/backward.cuh"
-#include "ops/norm/cuda/columns.cuh"
 
 namespace jaxkern {
 namespace {
 
 // Up to this width the parameters' sums stay in shared memory until the group ends.
 constexpr int kMaxWidthOnChip = 1024;
-
-__device__ __forceinline__ void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 template <typename S, typename Y, int N>
 __global__ void __maxnreg__(80)
@@ -22,12 +19,12 @@ __global__ void __maxnreg__(80)
   extern __shared__ __align__(16) char shared[];
   char* unused = shared;
   A* const sums_on_chip = reinterpret_cast<A*>(shared + plan.shared_bytes);
-  const bool is_on_chip = in.workspace && shape.width <= kMaxWidthOnChip;
-  const StagingBuffer<S, N> sums(&unused, plan.slots);
-  const StagingBuffer<Y, N> dys(&unused, plan.slots);
+  const bool is_on_chip = in.partial_sums && shape.width <= kMaxWidthOnChip;
+  const StagingBuffer<S, N> sums(&unused, plan.staged_steps);
+  const StagingBuffer<Y, N> dys(&unused, plan.staged_steps);
   const int64_t group_tiles = in.group_rows * plan.tiles_per_row;
 
-  const auto differentiate = [&](const Tile<N>& tile, A* part_sums, bool adds) {
+  const auto differentiate = [&](const Tile<N>& tile, A* part_sums, bool accumulates) {
     const char* weights = in.weight.For(tile.row);
     const auto gain_of = [&](int64_t line) {
       return in.Gain(LoadParameter<A>(weights, in.weight_type, line, 1));
@@ -35,19 +32,18 @@ __global__ void __maxnreg__(80)
     Statistics<A> statistics[N] = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (tile.turns > 0) statistics[i] = in.statistics[tile.row * shape.inner + tile.column + i];
+      if (tile.steps > 0) statistics[i] = in.statistics[tile.row * shape.inner + tile.column + i];
     }
     const auto stage = [&](int64_t first, int count) {
-      tile.Fetch(sums, in.sum, first, count);
-      tile.Fetch(dys, in.dy, first, count);
-      CpAsyncCommit();
-      // It is read only once, and staging it too would narrow the tile.
-      for (int slot = 0; in.dsum && slot < count; ++slot)
-        PrefetchToL2(in.dsum + tile.At(first + slot));
-      CpAsyncWait();
+      tile.CopyAsync(sums, in.sum, first, count);
+      tile.CopyAsync(dys, in.dy, first, count);
+      __pipeline_commit();
+      // dsum is read only once, and staging it too would narrow the tile.
+      for (int k = 0; in.dsum && k < count; ++k) PrefetchToL2(in.dsum + tile.At(first + k));
+      __pipeline_wait_prior(0);
     };
-    const auto normalise = [&](int slot) {
-      Values values = Widen(sums[slot]);
+    const auto normalise = [&](int k) {
+      Values values = Widen(sums[k]);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = statistics[i].Normalise(values[i]);
       return values;
@@ -56,17 +52,17 @@ __global__ void __maxnreg__(80)
     Values means = {}, projections = {};
     tile.Pass(plan, true, stage, [&](int64_t first, int count, int most) {
 #pragma unroll 1
-      for (int slot = 0; slot < most; ++slot) {
-        const int64_t line = tile.Line(first + slot);
-        const bool owns_line = in.workspace && threadIdx.x == 0 && slot < count;
+      for (int k = 0; k < most; ++k) {
+        const int64_t line = tile.Line(first + k);
+        const bool owns_line = in.partial_sums && threadIdx.x == 0 && k < count;
         A dweight = 0, dbias = 0, earlier_dweight = 0, earlier_dbias = 0;
-        if (owns_line && adds) {
+        if (owns_line && accumulates) {
           earlier_dweight = part_sums[line], earlier_dbias = part_sums[shape.width + line];
         }
-        if (slot < count) {
+        if (k < count) {
           const A gain = gain_of(line);
-          const Values dy = Widen(dys[slot]);
-          Values normalised = normalise(slot);
+          const Values dy = Widen(dys[k]);
+          Values normalised = normalise(k);
 #pragma unroll
           for (int i = 0; i < N; ++i) {
             means[i] += dy[i] * gain;
@@ -76,13 +72,10 @@ __global__ void __maxnreg__(80)
 #pragma unroll
           for (int i = 0; i < N; ++i) dweight += dy[i] * normalised[i], dbias += dy[i];
         }
-        for (int distance = 1; distance < blockDim.x; distance *= 2) {
-          dweight += __shfl_xor_sync(kFullWarp, dweight, distance);
-          dbias += __shfl_xor_sync(kFullWarp, dbias, distance);
-        }
+        const auto totals = WarpReduceStrided(Pack<A, 2>{dweight, dbias}, Plus{}, 1, blockDim.x);
         if (owns_line) {
-          part_sums[line] = earlier_dweight + dweight;
-          part_sums[shape.width + line] = earlier_dbias + dbias;
+          part_sums[line] = earlier_dweight + totals[0];
+          part_sums[shape.width + line] = earlier_dbias + totals[1];
         }
       }
     });
@@ -92,18 +85,18 @@ __global__ void __maxnreg__(80)
 
     tile.Pass(plan, false, stage, [&](int64_t first, int count, int) {
 #pragma unroll 1
-      for (int slot = 0; slot < count; ++slot) {
-        const int64_t at = tile.At(first + slot);
+      for (int k = 0; k < count; ++k) {
+        const int64_t at = tile.At(first + k);
         const Pack<S, N> dsum = in.dsum ? LoadPack<N>(in.dsum + at) : Pack<S, N>{};
-        const A gain = gain_of(tile.Line(first + slot));
-        const Values normalised = normalise(slot);
-        Values ds = Widen(dys[slot]);
+        const A gain = gain_of(tile.Line(first + k));
+        const Values normalised = normalise(k);
+        Values ds = Widen(dys[k]);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           ds[i] = statistics[i].SumGradient(ds[i] * gain, normalised[i], means[i], projections[i]);
         }
         if (in.dsum) AddTo(ds, dsum);
-        in.Emit(at, ds, [](auto* to, const auto& pack) { StorePack(to, pack); });
+        in.StoreGradients(at, ds, [](auto* to, const auto& pack) { StorePack(to, pack); });
       }
     });
   };
@@ -134,7 +127,8 @@ int64_t LaunchColumns(Stream stream, const NormBackwardParams& params) {
     const bool packed = params.shape.inner % N == 0 && in.IsAligned();
     const auto kernel = packed ? DifferentiateColumns<S, Y, N> : DifferentiateColumns<S, Y, 1>;
     const TilePlan plan =
-        TilePlan::For(params.shape, packed ? N : 1, sizeof(S) + sizeof(Y), sizeof(Arithmetic<S>));
+        TilePlan::For(BasicLimits(), params.shape.width, params.shape.inner, packed ? N : 1,
+                      sizeof(S) + sizeof(Y), sizeof(Arithmetic<S>));
     Grid grid{{}, dim3(plan.lanes, plan.lines), plan.shared_bytes};
     if (params.shape.width <= kMaxWidthOnChip)
       grid.shared_bytes += 2 * params.shape.width * sizeof(Arithmetic<S>);

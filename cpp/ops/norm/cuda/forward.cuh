@@ -4,12 +4,19 @@
 #include <algorithm>
 
 #include "ops/norm/cuda/arithmetic.cuh"
+#include "ops/norm/cuda/forward_plan.h"
 
 namespace jaxkern {
 
 // Rows that share an entry of the weight and of the bias form a group.
 inline int64_t GroupRows(const NormParams& params) {
   return std::min(params.weight.elements_per_entry, params.bias.elements_per_entry);
+}
+
+inline ForwardRows RowsOf(const NormParams& params) {
+  const Summands& in = params.summands;
+  return {params.shape.rows, params.shape.width, SizeOf(in.x_type), SizeOf(in.sum_type),
+          in.residual != nullptr};
 }
 
 // These take contiguous rows in aligned buffers. They return false, with nothing launched, for

@@ -1,7 +1,8 @@
 // The forward pass with threads along the inner axis. A tile is read once if it fits in shared
 // memory, and otherwise once for each pass. Rows that the row kernels cannot hold come here too, as
 // tiles of one column.
-#include "ops/norm/cuda/columns.cuh"
+#include "cuda/reduce.cuh"
+#include "cuda/tiles.cuh"
 #include "ops/norm/cuda/forward.cuh"
 
 namespace jaxkern {
@@ -15,25 +16,26 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
   using Values = Pack<A, N>;
   extern __shared__ __align__(16) char shared[];
   char* unused = shared;
-  const StagingBuffer<S, N> sums(&unused, plan.slots);
-  const StagingBuffer<X, N> xs(&unused, in.residual ? plan.slots : 0);
+  const StagingBuffer<S, N> sums(&unused, plan.staged_steps);
+  const StagingBuffer<X, N> xs(&unused, in.residual ? plan.staged_steps : 0);
 
 #pragma unroll 1
   for (int64_t index = blockIdx.x; index < params.shape.rows * plan.tiles_per_row;
        index += gridDim.x) {
     const Tile<N> tile(params.shape, plan, index);
     const auto stage = [&](int64_t first, int count) {
-      if (in.residual) tile.Fetch(xs, in.x, first, count);
-      tile.Fetch(sums, in.residual ? in.residual : reinterpret_cast<const S*>(in.x), first, count);
-      CpAsyncCommit();
-      CpAsyncWait();
+      if (in.residual) tile.CopyAsync(xs, in.x, first, count);
+      tile.CopyAsync(sums, in.residual ? in.residual : reinterpret_cast<const S*>(in.x), first,
+                     count);
+      __pipeline_commit();
+      __pipeline_wait_prior(0);
       if (in.residual) {
 #pragma unroll 2
-        for (int slot = 0; slot < count; ++slot) sums.Put(slot, in.Sum(xs[slot], sums[slot]));
+        for (int k = 0; k < count; ++k) sums.Put(k, in.Sum(xs[k], sums[k]));
       } else if constexpr (std::is_same_v<X, S>) {
 #pragma unroll 1
-        for (int slot = 0; in.x_scale != 1 && slot < count; ++slot) {
-          sums.Put(slot, in.Sum(sums[slot], {}));
+        for (int k = 0; in.x_scale != 1 && k < count; ++k) {
+          sums.Put(k, in.Sum(sums[k], {}));
         }
       }
     };
@@ -41,8 +43,8 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
       Values totals = {};
       tile.Pass(plan, is_first, stage, [&](int64_t, int count, int) {
 #pragma unroll 2
-        for (int slot = 0; slot < count; ++slot) {
-          const Values values = Widen(sums[slot]);
+        for (int k = 0; k < count; ++k) {
+          const Values values = Widen(sums[k]);
 #pragma unroll
           for (int i = 0; i < N; ++i) totals[i] += term(values[i], i);
         }
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
     const Values inverses = sum_of(
         !options.center, [&](A value, int i) { return (value - means[i]) * (value - means[i]); },
         [&](A sum) { return options.InverseDeviation(sum); });
-    if (params.statistics && threadIdx.y == 0 && tile.turns > 0) {
+    if (params.statistics && threadIdx.y == 0 && tile.steps > 0) {
       auto* to = static_cast<Statistics<A>*>(params.statistics) + tile.row * params.shape.inner;
 #pragma unroll
       for (int i = 0; i < N; ++i) to[tile.column + i] = {means[i], inverses[i]};
@@ -68,10 +70,10 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
     tile.Pass(plan, false, stage, [&](int64_t first, int count, int) {
       int64_t at = tile.At(first), line = tile.Line(first);
 #pragma unroll 1
-      for (int slot = 0; slot < count; ++slot, at += tile.stride, line += blockDim.y) {
+      for (int k = 0; k < count; ++k, at += tile.stride, line += blockDim.y) {
         const A w = LoadParameter<A>(weight, params.parameter_type, line, 1);
         const A b = LoadParameter<A>(bias, params.parameter_type, line, 0);
-        const Pack<S, N> sum = sums[slot];
+        const Pack<S, N> sum = sums[k];
         if (params.sum) StorePack(static_cast<S*>(params.sum) + at, sum);
         Values values = Widen(sum);
 #pragma unroll
@@ -96,8 +98,9 @@ void LaunchColumns(Stream stream, const NormParams& params) {
     constexpr int N = kPackSize<S>;
     const bool packed =
         params.shape.inner % N == 0 && Aligned(16, in.x, in.residual, params.y, params.sum);
-    const TilePlan plan = TilePlan::For(params.shape, packed ? N : 1,
-                                        sizeof(S) + (in.residual ? sizeof(X) : 0), sizeof(A));
+    const TilePlan plan =
+        TilePlan::For(BasicLimits(), params.shape.width, params.shape.inner, packed ? N : 1,
+                      sizeof(S) + (in.residual ? sizeof(X) : 0), sizeof(A));
     const Grid grid{GridX(params.shape.rows * plan.tiles_per_row), dim3(plan.lanes, plan.lines),
                     plan.shared_bytes};
     Launch(packed ? NormaliseColumns<X, S, N> : NormaliseColumns<X, S, 1>, grid, stream, params,

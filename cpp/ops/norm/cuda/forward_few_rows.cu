@@ -6,8 +6,6 @@
 namespace jaxkern {
 namespace {
 
-constexpr int kMaxRowsPerMultiprocessor = 4;
-
 template <typename X, typename S, typename P>
 struct FewRows {
   const X* x;
@@ -20,15 +18,6 @@ struct FewRows {
   NormOptions<float> options;
   Statistics<float>* statistics;
 };
-
-// Every thread adds all the warps' sums itself, which is quicker than more shuffles.
-template <int kWarps>
-__device__ __forceinline__ float SumOverBlock(float value, Pack<float, kWarps>& sums) {
-  value = WarpSum(value);
-  if (Lane() == 0) sums[Warp()] = value;
-  __syncthreads();
-  return AddUp(sums);
-}
 
 template <int N>
 __device__ __forceinline__ float SumOfSquares(const Pack<float, N>& values) {
@@ -98,7 +87,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
       const float total = of_pack(values[k]);
       totals[k] = has(k) ? total : 0;
     }
-    return SumOverBlock(AddUp(totals), shared);
+    return BlockSum(PairwiseSum(totals), shared);
   };
   const auto for_each_value = [&](const auto& change) {
 #pragma unroll
@@ -110,7 +99,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
 
   float mean = 0;
   if constexpr (kCenter) {
-    mean = options.Mean(sum_over_row([](const Values& pack) { return AddUp(pack); }, warp_sums[0]));
+    mean = options.Mean(
+        sum_over_row([](const Values& pack) { return PairwiseSum(pack); }, warp_sums[0]));
     for_each_value([&](float& value) { value -= mean; });
   }
   const float inverse = options.InverseDeviation(sum_over_row(SumOfSquares<N>, warp_sums[1]));
@@ -133,8 +123,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
 }
 
 template <typename X, typename S, typename P, bool kCenter>
-bool TryLaunch(Stream stream, const NormParams& params) {
-  const int64_t packs = params.shape.width / kPackSize<X>;
+bool TryLaunch(Stream stream, const NormParams& params, FewRowsPlan plan) {
   const FewRows<X, S, P> arguments{
       .x = static_cast<const X*>(params.summands.x),
       .residual = static_cast<const S*>(params.summands.residual),
@@ -147,7 +136,7 @@ bool TryLaunch(Stream stream, const NormParams& params) {
       .statistics = static_cast<Statistics<float>*>(params.statistics),
   };
   const auto launch = [&]<int kPacks, int kWarps>() {
-    if (packs > kPacks * kWarps * kWarpSize) return false;
+    if (plan != FewRowsPlan{kPacks, kWarps}) return false;
     Launch(NormaliseFewRows<X, S, P, kPacks, kWarps, kCenter>,
            {.blocks = GridX(params.shape.rows), .threads = kWarps * kWarpSize}, stream, arguments);
     return true;
@@ -166,15 +155,13 @@ bool TryLaunchFewRows(Stream stream, const NormParams& params) {
                         (options.round_to == in.x_type || options.round_to == DType::kF32) &&
                         params.weight.data && (options.center || !params.bias.data) &&
                         params.weight.entry_size == 0 && params.bias.entry_size == 0;
-  if (!is_usual || params.shape.width * SizeOf(in.x_type) % 16 != 0 ||
-      params.shape.rows > kMaxRowsPerMultiprocessor * MultiprocessorCount()) {
-    return false;
-  }
+  const auto plan = is_usual ? PlanFewRows(BasicLimits(), RowsOf(params)) : std::nullopt;
+  if (!plan) return false;
   bool launched = false;
   VisitTypes(params, [&]<typename X, typename S, typename P>(X, S, P) {
     if constexpr (!std::is_same_v<S, double>) {
-      launched = options.center ? TryLaunch<X, S, P, true>(stream, params)
-                                : TryLaunch<X, S, P, false>(stream, params);
+      launched = options.center ? TryLaunch<X, S, P, true>(stream, params, *plan)
+                                : TryLaunch<X, S, P, false>(stream, params, *plan);
     }
   });
   return launched;

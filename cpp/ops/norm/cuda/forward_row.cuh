@@ -1,9 +1,9 @@
 // The forward pass of a contiguous row that is read once and stays in registers. At Hopper's memory
-// speed there is time for about 40 instructions an element, so options are branches over a thread's
-// whole share, and packs that it does not have are zeros that go through the arithmetic.
+// speed there is time for about 40 instructions an element, so each option is one branch around a
+// thread's whole fragment. Packs past the row's end are zeros, which go through the arithmetic.
 #pragma once
 
-#include "cuda/row_sum.cuh"
+#include "cuda/reduce.cuh"
 #include "cuda/rows.cuh"
 #include "ops/norm/cuda/forward.cuh"
 
@@ -42,86 +42,33 @@ struct RowArguments {
   __device__ uint64_t Row(unsigned group_row) const {
     return uint64_t{blockIdx.y} * group_rows + group_row;
   }
-};
 
-// The columns of one row that one thread holds: kPacks packs, and in a ragged row a loose element,
-// which counts as pack kPacks. A row past the group's last has none.
-// With kInWarps each warp takes one run of the row, so that offsets are constants.
-template <int N, int kPacks, bool kRagged, bool kInWarps>
-class Share {
- public:
-  // `lane` counts the row's threads, through the whole cluster.
-  template <typename Arguments>
-  __device__ Share(const Arguments& args, unsigned group_row, unsigned lane)
-      : start_(args.Row(group_row) * args.width) {
-    const int width = group_row < args.group_rows ? args.width : 0;
-    const RowCut<N, kRagged> cut(start_, width);
-    const int first_pack =
-        kInWarps ? lane / kWarpSize * (kPacks * kWarpSize) + lane % kWarpSize : lane;
-    first_column_ = cut.head + first_pack * N;
-    packs_left_ = cut.packs - first_pack;
-    loose_column_ = cut.LooseColumn(lane);
-    has_loose_ = kRagged && loose_column_ < width;
+  // It is empty for a row past the group's last.
+  template <typename Slice>
+  __device__ Slice SliceOf(unsigned group_row, unsigned lane) const {
+    return Slice(Row(group_row) * width, group_row < group_rows ? width : 0, lane);
   }
-
-  __device__ bool Has(int k) const { return k < kPacks ? k * Stride() < packs_left_ : has_loose_; }
-
-  // How many packs there are from this thread's first to the end of its warp's run.
-  __device__ int RunPacks() const { return min(max(packs_left_, 0), kPacks * kWarpSize); }
-
-  // Where pack k is in a weight or a bias, and in an array of rows.
-  template <typename T>
-  __device__ T* InRow(T* row, int k) const {
-    return k < kPacks ? row + first_column_ + k * Stride() * N : row + loose_column_;
-  }
-  template <typename T>
-  __device__ T* InArray(T* array, int k) const {
-    return InRow(array + start_, k);
-  }
-
- private:
-  __device__ static int Stride() { return kInWarps ? kWarpSize : blockDim.x; }
-
-  int64_t start_;
-  int first_column_;
-  int packs_left_;  // in the row, from this thread's first on
-  int loose_column_;
-  bool has_loose_;
 };
-
-template <typename T, int N, int kPacks>
-struct Held {
-  Pack<T, N> packs[kPacks];
-  Pack<T, 1> loose;
-};
-
-// Calls body(pack of each argument...) on the packs, and on the loose element of a ragged row.
-template <bool kRagged, int kPacks, typename F, typename... Helds>
-__device__ __forceinline__ void ForEachPack(const F& body, Helds&... helds) {
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) body(k, helds.packs[k]...);
-  if constexpr (kRagged) body(kPacks, helds.loose...);
-}
 
 // `residuals` is zero when there is no residual. The parameters are loaded kAhead packs before
 // their use, and the first of them before the sums.
 template <int kAhead, typename X, typename S, typename P, int N, int kPacks, bool kRagged,
-          bool kInWarps, typename Sum>
+          bool kWarpStriped, typename Reducer>
 __device__ __forceinline__ Statistics<Arithmetic<S>> NormaliseRow(
-    const RowArguments<X, S, P>& args, const Share<N, kPacks, kRagged, kInWarps>& share,
-    Held<X, N, kPacks>& xs, Held<S, N, kPacks>& residuals, Sum& row_sum) {
+    const RowArguments<X, S, P>& args, const RowSlice<N, kPacks, kRagged, kWarpStriped>& slice,
+    RowFragment<X, N, kPacks>& xs, RowFragment<S, N, kPacks>& residuals, Reducer& reducer) {
   using A = Arithmetic<S>;
   const TypedSummands<X, S>& in = args.in;
   const NormOptions<A>& options = args.options;
-  const auto each = [](const auto& body, auto&... helds) {
-    ForEachPack<kRagged, kPacks>(body, helds...);
+  const auto each = [](const auto& body, auto&... fragments) {
+    ForEachPack<kRagged, kPacks>(body, fragments...);
   };
 
-  Held<P, N, kPacks> weights, biases;
+  RowFragment<P, N, kPacks> weights, biases;
   const auto load_parameters = [&]<int M>(int k, Pack<P, M>& w, Pack<P, M>& b) {
     const auto load_one = [&](const P* from, int stride, A absent) {
-      if (!from || !share.Has(k)) return Splat<P, M>(Narrow<P>(absent));
-      from = share.InRow(from + int64_t{stride} * blockIdx.y, k);
+      if (!from || !slice.Has(k)) return Splat<P, M>(Narrow<P>(absent));
+      from = slice.InRow(from + int64_t{stride} * blockIdx.y, k);
       if constexpr (kRagged && M > 1) return LoadUnaligned<M>(from);
       return LoadPack<M>(from);
     };
@@ -130,7 +77,7 @@ __device__ __forceinline__ Statistics<Arithmetic<S>> NormaliseRow(
   };
   const auto load_pack_parameters = [&](int k) {
     if (k < kPacks) load_parameters(k, weights.packs[k], biases.packs[k]);
-    if (kRagged && k == kPacks) load_parameters(k, weights.loose, biases.loose);
+    if (kRagged && k == kPacks) load_parameters(k, weights.remainder, biases.remainder);
   };
   const auto load_first_parameters = [&] {
 #pragma unroll
@@ -138,12 +85,12 @@ __device__ __forceinline__ Statistics<Arithmetic<S>> NormaliseRow(
   };
   if constexpr (kAhead == kPacks) load_first_parameters();  // there is room beside the summands
 
-  Held<A, N, kPacks> values;
+  RowFragment<A, N, kPacks> values;
   if (in.residual || in.x_scale != 1 || args.sum) {
     each(
         [&](int k, auto& value, auto& x, auto& residual) {
           const auto sum = in.Sum(x, residual);
-          if (args.sum && share.Has(k)) StorePack(share.InArray(args.sum, k), sum);
+          if (args.sum && slice.Has(k)) StorePack(slice.InArray(args.sum, k), sum);
           value = Widen(sum);
         },
         values, xs, residuals);
@@ -161,14 +108,14 @@ __device__ __forceinline__ Statistics<Arithmetic<S>> NormaliseRow(
           for (int i = 0; i < M; ++i) totals[i % 2] = add(totals[i % 2], pack[i]);
         },
         values);
-    return row_sum({totals[0] + totals[1]})[0];
+    return reducer.Sum({totals[0] + totals[1]})[0];
   };
   A mean = 0;
   if (options.center) {
     mean = options.Mean(sum_over_row([](A total, A value) { return total + value; }));
     each(
         [&]<int M>(int k, Pack<A, M>& pack) {
-          const A shift = share.Has(k) ? mean : 0;
+          const A shift = slice.Has(k) ? mean : 0;
 #pragma unroll
           for (int i = 0; i < M; ++i) pack[i] -= shift;
         },
@@ -192,7 +139,7 @@ __device__ __forceinline__ Statistics<Arithmetic<S>> NormaliseRow(
 #pragma unroll
         for (int i = 0; i < M; ++i) pack[i] = options.Affine(pack[i], w[i], b[i]);
         VisitBeside<A>(args.y_type, [&]<typename Y>(Y) {
-          if (share.Has(k)) StorePack(share.InArray(static_cast<Y*>(args.y), k), Narrow<Y>(pack));
+          if (slice.Has(k)) StorePack(slice.InArray(static_cast<Y*>(args.y), k), Narrow<Y>(pack));
         });
       },
       values, weights, biases);

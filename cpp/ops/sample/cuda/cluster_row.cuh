@@ -3,28 +3,10 @@
 // a pass can skip the segments that cannot matter to it.
 #pragma once
 
-#include "ops/sample/cuda/histogram.cuh"
-#include "ops/sample/cuda/row_team.cuh"
+#include "ops/sample/cuda/storage.cuh"
 #include "ops/sample/cuda/summarised_row.cuh"
 
 namespace jaxkern {
-
-// A block's dynamic shared memory: a histogram, a cache of its first segments, all summaries, and a
-// flag for each.
-struct SharedLayout {
-  static constexpr int kCacheAt = sizeof(Histogram);
-
-  int segments;
-  int cached_segments;
-
-  __host__ __device__ int SummariesAt() const {
-    return kCacheAt + cached_segments * sizeof(float[kSegmentSize]);
-  }
-  __host__ __device__ int FlagsAt() const {
-    return SummariesAt() + segments * sizeof(SegmentSummary);
-  }
-  size_t Bytes() const { return FlagsAt() + segments; }
-};
 
 template <typename T>
 class ClusterRow : public SummarisedRow<T> {
@@ -32,13 +14,13 @@ class ClusterRow : public SummarisedRow<T> {
 
  public:
   using Base::block, Base::largest, Base::reader, Base::segments, Base::settings, Base::summaries;
-  RowTeam team;
-  Histogram& histogram;
+  Cluster cluster;
+  SelectStorage& storage;
 
   __device__ ClusterRow(const SampleParams& params, int64_t row, SharedLayout layout, char* shared)
       : Base(params, row, params.SettingsOf(row),
              reinterpret_cast<SegmentSummary*>(shared + layout.SummariesAt())),
-        histogram(*reinterpret_cast<Histogram*>(shared)),
+        storage(*reinterpret_cast<SelectStorage*>(shared)),
         cached_segments_(layout.cached_segments),
         cache_(reinterpret_cast<CachedSegment*>(shared + layout.kCacheAt)),
         settled_(reinterpret_cast<bool*>(shared + layout.FlagsAt())),
@@ -48,24 +30,24 @@ class ClusterRow : public SummarisedRow<T> {
   template <typename F>
   __device__ void Summarise(const F& visit) {
     bool waited = false;
-    histogram.Clear();
+    storage.Clear();
     __syncthreads();
-    team.Arrive();  // a block's shared memory may be written only once it has started
-    ForEachOwnSegment([&](int segment, int slot) {
+    cluster.Arrive();  // a block's shared memory may be written only once it has started
+    ForEachOwnSegment([&](int segment, int local) {
       const LaneLogits logits = reader.Segment(segment);
-      if (slot < cached_segments_) {
+      if (local < cached_segments_) {
 #pragma unroll
         for (int pack = 0; pack < kLanePacks; ++pack)
-          cache_[slot][pack][Lane()] = BitCast<float4>(logits.packs[pack]);
+          cache_[local][pack][Lane()] = BitCast<float4>(logits.packs[pack]);
       }
       const SegmentSummary summary = logits.Summarise(settings, segment);
       visit(logits, ValueOf(summary.max_key));
-      if (!waited) team.Wait();
+      if (!waited) cluster.Wait();
       waited = true;
-      if (Lane() < team.size()) *team.In(Lane(), summaries + segment) = summary;
+      if (Lane() < cluster.size()) *cluster.Map(summaries + segment, Lane()) = summary;
     });
-    if (!waited) team.Wait();
-    team.Sync();
+    if (!waited) cluster.Wait();
+    cluster.Sync();
   }
 
   // Just below the k-th largest of the segments' maxima, so at most the k-th largest logit.
@@ -82,9 +64,9 @@ class ClusterRow : public SummarisedRow<T> {
     do {
       ForEachSummary([&](SegmentSummary summary) {
         const float most = ValueOf(summary.max_key);
-        if (range.Contains(most)) histogram.Add(range.BinOf(most), 1);
+        if (range.Contains(most)) storage.histogram.Add(range.BinOf(most), 1);
       });
-      const FoundBin found = Histogram::Find(block, histogram.Take(), target);
+      const FoundBin found = Histogram::Find(block, storage.histogram.Take(), target);
       if (found.bin < 0) return kNoCut;
       target -= found.above;
       range = range.Bin(found.bin);
@@ -97,9 +79,9 @@ class ClusterRow : public SummarisedRow<T> {
   template <typename F>
   __device__ __forceinline__ void ForEachOwnLogit(float bound, const F& body) const {
     bool goes_on = true;
-    ForEachOwnSegment([&](int segment, int slot) {
+    ForEachOwnSegment([&](int segment, int local) {
       if (summaries[segment].max_key < KeyOf(bound) || !__all_sync(kFullWarp, goes_on)) return;
-      Recall(segment, slot).ForEach(segment, [&](float logit, int token) {
+      Reload(segment, local).ForEach(segment, [&](float logit, int token) {
         goes_on &= body(logit, token);
       });
     });
@@ -114,26 +96,26 @@ class ClusterRow : public SummarisedRow<T> {
     settled_range_ = range;
     weighed_cut_ = NAN;
     backwards_ = !backwards_;
-    ForEachOwnSegment([&](int segment, int slot) {
-      if (narrows && settled_[slot]) return;
+    ForEachOwnSegment([&](int segment, int local) {
+      if (narrows && settled_[local]) return;
       const float most = ValueOf(summaries[segment].max_key);
       bool undecided = false;
       float mass = 0;
       if (KeyOf(most) >= range.low) {
-        const LaneLogits logits = Recall(segment, slot);
+        const LaneLogits logits = Reload(segment, local);
         undecided = range.Contains(most) || logits.HasBetween(low, high);
         if (undecided) {
           logits.ForEach(segment, [&](float logit, int token) {
-            histogram.Add(range.BinOf(logit), measure(logit, token));
+            storage.histogram.Add(range.BinOf(logit), measure(logit, token));
           });
         } else {
           mass = logits.Mass(settings, most, low);
         }
       }
       __syncwarp();
-      if (Lane() == 0) settled_[slot] = !undecided, summaries[segment].mass = mass;
+      if (Lane() == 0) settled_[local] = !undecided, summaries[segment].mass = mass;
     });
-    return Histogram::Find(block, SumOverTeam(histogram.Take(), range), target);
+    return Histogram::Find(block, SumOverCluster(storage.histogram.Take(), range), target);
   }
 
   // Brings every block's masses to this cut.
@@ -147,22 +129,22 @@ class ClusterRow : public SummarisedRow<T> {
   __device__ __forceinline__ void Weigh(float cut, float bound, const F& visit) {
     weighed_cut_ = cut;
     backwards_ = !backwards_;
-    team.Sync();  // no block still reads the old masses
-    ForEachOwnSegment([&](int segment, int slot) {
+    cluster.Sync();  // no block still reads the old masses
+    ForEachOwnSegment([&](int segment, int local) {
       const float most = ValueOf(summaries[segment].max_key);
       float mass = 0;
-      if (IsSettledFor(cut) && settled_[slot]) {
+      if (IsSettledFor(cut) && settled_[local]) {
         mass = summaries[segment].mass;
       } else if (most >= bound) {
-        const LaneLogits logits = Recall(segment, slot);
+        const LaneLogits logits = Reload(segment, local);
         mass = logits.Mass(settings, most, cut);
         visit(logits, segment);
       }
       __syncwarp();
-      if (Lane() < team.size()) team.In(Lane(), summaries + segment)->mass = mass;
+      if (Lane() < cluster.size()) cluster.Map(summaries + segment, Lane())->mass = mass;
     });
     settled_range_ = NoKeys();
-    team.Sync();
+    cluster.Sync();
   }
 
   __device__ float Total(float cut) {
@@ -171,7 +153,9 @@ class ClusterRow : public SummarisedRow<T> {
   }
 
   // Of the masses as they are.
-  __device__ float Total() { return block.Sum(SumOf(this->UnitsIn(this->OwnRun()))) / kUnitsInOne; }
+  __device__ float Total() {
+    return block.Sum(SequentialSum(this->UnitsIn(this->OwnRun()))) / kUnitsInOne;
+  }
 
  private:
   using CachedSegment = float4[kLanePacks][kWarpSize];
@@ -187,52 +171,53 @@ class ClusterRow : public SummarisedRow<T> {
       body(summaries[segment]);
   }
 
-  // A slot is a segment's place among this block's.
-  __device__ bool HasSlot(int slot) const { return static_cast<unsigned>(slot) < own_segments_; }
-  __device__ int SegmentIn(int slot) const { return slot * team.size() + team.rank(); }
-  __device__ int NextSlot(int slot) const {
-    return slot + (backwards_ ? -kSampleWarps : kSampleWarps);
+  // A local index is a segment's place among this block's.
+  __device__ bool HasLocal(int local) const { return static_cast<unsigned>(local) < own_segments_; }
+  __device__ int SegmentAt(int local) const { return local * cluster.size() + cluster.rank(); }
+  __device__ int NextLocal(int local) const {
+    return local + (backwards_ ? -kSampleWarps : kSampleWarps);
   }
 
-  // Calls body(segment, slot).
+  // Calls body(segment, local).
   template <typename F>
   __device__ __forceinline__ void ForEachOwnSegment(const F& body) const {
 #pragma unroll 1
-    for (int slot = backwards_ ? own_segments_ - 1 - Warp() : Warp(); HasSlot(slot);
-         slot = NextSlot(slot))
-      body(SegmentIn(slot), slot);
+    for (int local = backwards_ ? own_segments_ - 1 - Warp() : Warp(); HasLocal(local);
+         local = NextLocal(local))
+      body(SegmentAt(local), local);
   }
 
-  __device__ __forceinline__ LaneLogits Recall(int segment, int slot) const {
-    if (slot >= cached_segments_) return reader.Segment(segment);
+  __device__ __forceinline__ LaneLogits Reload(int segment, int local) const {
+    if (local >= cached_segments_) return reader.Segment(segment);
     LaneLogits logits;
 #pragma unroll
     for (int pack = 0; pack < kLanePacks; ++pack) {
-      const float4 cached = cache_[slot][pack][Lane()];
+      const float4 cached = cache_[local][pack][Lane()];
       logits.packs[pack] = {cached.x, cached.y, cached.z, cached.w};
     }
     return logits;
   }
 
-  // Of each block's sum for this thread's bin.
-  __device__ uint32_t SumOverTeam(uint32_t own, const KeyRange& range) {
+  // The cluster's total in this thread's bin, of which this block has `own`.
+  __device__ uint32_t SumOverCluster(uint32_t own, const KeyRange& range) {
     const bool is_inside = Histogram::OwnBin() <= range.LastBin();
-    if (team.size() == 1) return is_inside ? own : 0;
-    __shared__ uint32_t sums[2][kBins];  // in turns: other blocks may still be reading the last
-    uint32_t* slot = sums[sums_turn_ ^= 1] + threadIdx.x;
-    *slot = own;
-    team.Sync();
-    return is_inside ? team.Sum(slot) : 0;
+    if (cluster.size() == 1) return is_inside ? own : 0;
+    __shared__ uint32_t
+        sums[2][kBins];  // double-buffered: other blocks may still be reading the last
+    uint32_t* sum = sums[sums_parity_ ^= 1] + threadIdx.x;
+    *sum = own;
+    cluster.Sync();
+    return is_inside ? ClusterSum(cluster, sum) : 0;
   }
 
-  const int own_segments_ = CeilDiv(segments - team.rank(), team.size());
+  const int own_segments_ = CeilDiv(segments - cluster.rank(), cluster.size());
   const int cached_segments_;
   CachedSegment* const cache_;
   bool* const settled_;
   KeyRange settled_range_ = NoKeys();
   float weighed_cut_;
-  int sums_turn_ = 0;
-  bool backwards_ = false;  // each pass turns round, to start on what L2 still holds
+  int sums_parity_ = 0;
+  bool backwards_ = false;  // each pass reverses direction, to start on what L2 still holds
 };
 
 }  // namespace jaxkern

@@ -1,4 +1,4 @@
-// A block's histogram. Lanes that add to one address take turns, which would make a row of nearly
+// A block's histogram. Atomic adds to one address are serialised, which would make a row of nearly
 // equal logits 32 times slower. So each bin has several copies, and a lane adds to its own.
 #pragma once
 
@@ -6,15 +6,15 @@
 
 namespace jaxkern {
 
-// It lives in shared memory. Thread i looks after bin kBins - 1 - i.
+// It lives in shared memory, which must be zeroed first. Thread i looks after bin kBins - 1 - i.
 class alignas(16) Histogram {
  public:
   static_assert(kSampleThreads == kBins);
 
-  __device__ static uint32_t OwnBin() { return kBins - 1 - threadIdx.x; }
+  static constexpr int kCopies = 8;
+  using Copies = MachineWords<uint32_t, kCopies>;  // of one bin
 
-  // A barrier must follow before any thread adds.
-  __device__ void Clear() { OwnCopies() = {}; }
+  __device__ static uint32_t OwnBin() { return kBins - 1 - threadIdx.x; }
 
   // Any bin past the last is a spare one: adding to that is quicker than a branch.
   __device__ __forceinline__ void Add(uint32_t bin, uint32_t amount) {
@@ -25,8 +25,8 @@ class alignas(16) Histogram {
   __device__ uint32_t Take() {
     __syncthreads();
     const Copies copies = OwnCopies();
-    Clear();
-    return SumOf(BitCast<Pack<uint32_t, kCopies>>(copies));
+    OwnCopies() = {};
+    return SequentialSum(BitCast<Pack<uint32_t, kCopies>>(copies));
   }
 
   // `sum` is that of this thread's bin.
@@ -37,10 +37,6 @@ class alignas(16) Histogram {
   }
 
  private:
-  static constexpr int kCopies = 8;
-
-  using Copies = MachineWords<uint32_t, kCopies>;
-
   __device__ Copies& OwnCopies() { return reinterpret_cast<Copies&>(bins_[OwnBin()]); }
 
   Pack<uint32_t, kCopies> bins_[kBins + kWarpSize / kCopies];

@@ -1,5 +1,12 @@
+// The sampler's kernels: two for rows with no filter, and one in which a cluster finds a row's cut.
+#include <atomic>
+
 #include "ops/sample/cuda/shortlist.cuh"
 #include "ops/sample/cuda/window.cuh"
+
+// A bit for each SamplerStep. It is global because scripts/sanitize_cuda takes every device symbol
+// in our namespace for a kernel.
+static __device__ uint32_t sampler_steps;
 
 namespace jaxkern {
 namespace {
@@ -22,8 +29,10 @@ __device__ SegmentSummary* WorkspaceOf(const SampleParams& params, int64_t row) 
 template <typename T, bool kGreedy>
 __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
     SummariseSegments(const __grid_constant__ SampleParams params) {
+  // DrawFromSummaries always follows. It reads the operands before its own wait, which is safe
+  // because it cannot start until this kernel has waited for them.
   GridDependencyWait();
-  LaunchDependents();  // in this order, so that the next kernel may read the operands at once
+  LaunchDependents();
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * kSummaryWarps + Warp();
   if (row >= params.rows || segment >= params.Segments()) return;
@@ -48,11 +57,16 @@ __global__ void __launch_bounds__(kSampleThreads)
   if (row.NeedsDraw(run)) row.Draw(run, row.largest == INFINITY ? INFINITY : kNoCut, random);
 }
 
+std::atomic<bool> is_tracing = false;  // see trace.h
+
 // Only the first block draws, and the others leave as soon as it has what it needs.
-template <typename T>
-__device__ __forceinline__ void Decide(ClusterRow<T>& row, uint32_t random) {
+template <bool kTraced, typename T>
+__device__ __forceinline__ void SampleRow(ClusterRow<T>& row, uint32_t random) {
+  const auto trace = [](SamplerStep step) {
+    if (kTraced && threadIdx.x == 0) atomicOr(&sampler_steps, 1u << static_cast<int>(step));
+  };
   const Settings& settings = row.settings;
-  const bool leads = row.team.rank() == 0;
+  const bool leads = row.cluster.rank() == 0;
   Window<T> window(row);
   row.Summarise([&](const LaneLogits& logits, float most) {
     if (window.Applies()) window.Count(logits, most);
@@ -61,15 +75,21 @@ __device__ __forceinline__ void Decide(ClusterRow<T>& row, uint32_t random) {
 
   float cut = INFINITY;
   const bool is_finite = row.largest < INFINITY;
-  if (!(is_finite && window.Applies() && window.TryCut(&cut))) {
+  if (is_finite && window.Applies() && window.TryCut(&cut, trace)) {
+    trace(SamplerStep::kWindow);
+  } else {
     if (is_finite) {
       __shared__ Shortlist shortlist;
       const float bound = settings.top_k > 0 ? row.TopKBound() : kNoCut;
-      if (settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity &&
-          shortlist.Gather(row, bound)) {
-        if (leads) shortlist.Draw(row, random);
-        return;
+      if (settings.top_k > 0 && settings.top_k <= Shortlist::kCapacity) {
+        if (shortlist.Gather(row, bound)) {
+          trace(SamplerStep::kShortlist);
+          if (leads) shortlist.Draw(row, random);
+          return;
+        }
+        trace(SamplerStep::kShortlistOverflow);
       }
+      trace(SamplerStep::kRadixSelect);
       cut = FindCut(row, row.params, settings, row.largest, bound);
     }
     row.Weigh(cut);
@@ -77,7 +97,7 @@ __device__ __forceinline__ void Decide(ClusterRow<T>& row, uint32_t random) {
   if (leads) row.Draw(row.OwnRun(), cut, random);
 }
 
-template <typename T>
+template <typename T, bool kTraced>
 __global__ void __launch_bounds__(kSampleThreads, 2)
     SampleInClusters(const __grid_constant__ SampleParams params, SharedLayout layout) {
   extern __shared__ __align__(16) char shared[];
@@ -85,7 +105,7 @@ __global__ void __launch_bounds__(kSampleThreads, 2)
   const int64_t index = RowIndex();
   if (index >= params.rows) return;
   ClusterRow<T> row(params, index, layout, shared);
-  Decide(row, params.RandomOf(index));
+  SampleRow<kTraced>(row, params.RandomOf(index));
 }
 
 template <typename T, bool kGreedy, int kRun>
@@ -111,48 +131,58 @@ void LaunchUnfiltered(Stream stream, const SampleParams& params) {
   LaunchTwoKernels<T, false, kLongestRun>(stream, params);
 }
 
-template <typename T>
-void LaunchFiltered(Stream stream, const SampleParams& params) {
-  const auto kernel = SampleInClusters<T>;
-  const int segments = params.Segments(), multiprocessors = MultiprocessorCount();
-  const size_t static_bytes = AttributesOf(kernel).sharedSizeBytes;
-  const size_t most_bytes = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_bytes;
-  const auto grid_of = [&](unsigned parts, size_t shared_bytes) {
-    return Grid{.blocks = BlocksFor(params.rows, parts),
+template <typename T, bool kTraced>
+void LaunchClusters(Stream stream, const SampleParams& params) {
+  const auto kernel = SampleInClusters<T, kTraced>;
+  const int64_t static_bytes = AttributesOf(kernel).sharedSizeBytes;
+  DeviceLimits limits = LimitsFor(kernel);
+  const auto grid_of = [&](unsigned cluster, size_t shared_bytes) {
+    return Grid{.blocks = BlocksFor(params.rows, cluster),
                 .threads = kSampleThreads,
                 .shared_bytes = shared_bytes,
-                .cluster = parts,
+                .cluster = cluster,
                 .dependent_launch = true};
   };
 
-  // As many blocks as can each have a multiprocessor, while each warp has a segment. Clusters do
-  // not pack perfectly, and two blocks that shared one would hold up the whole batch.
-  unsigned parts =
-      std::clamp<int64_t>(multiprocessors / params.rows, 1,
-                          std::min<int>(CeilDiv(segments, kSampleWarps), RowTeam::kMaxSize));
-  while (parts > 1 && ResidentBlocks(kernel, grid_of(parts, most_bytes)) < params.rows * parts)
-    --parts;
-
-  // With more rows than that, the cache leaves room for two blocks on a multiprocessor.
-  const int64_t room = params.rows <= multiprocessors
-                           ? most_bytes
-                           : DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 2 -
-                                 DeviceAttribute(cudaDevAttrReservedSharedMemoryPerBlock) -
-                                 static_bytes;
-  const int fitting =
-      std::max<int64_t>(room - SharedLayout{segments, 0}.Bytes(), 0) / sizeof(float[kSegmentSize]);
-  const SharedLayout layout{segments, std::min<int>(CeilDiv(segments, parts), fitting)};
-  Launch(kernel, grid_of(parts, layout.Bytes()), stream, params, layout);
+  // Clusters do not pack perfectly, and two blocks on one multiprocessor would hold up the whole
+  // batch. So clusters shrink until all blocks would be resident with a multiprocessor each.
+  const auto all_fit = [&](int cluster) {
+    const Grid one_each = grid_of(cluster, limits.shared_bytes_per_block - static_bytes);
+    return ResidentBlocks(kernel, one_each) >= params.rows * cluster;
+  };
+  SamplePlan plan = PlanSample(limits, params.rows, params.Segments(), static_bytes);
+  while (plan.cluster > 1 && !all_fit(plan.cluster)) {
+    limits.max_cluster = plan.cluster - 1;
+    plan = PlanSample(limits, params.rows, params.Segments(), static_bytes);
+  }
+  Launch(kernel, grid_of(plan.cluster, plan.layout.Bytes()), stream, params, plan.layout);
 }
 
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const SampleParams& params) {
+  if (is_tracing && params.filtered && params.dtype == DType::kF32) {
+    return LaunchClusters<float, true>(stream, params);
+  }
   VisitUpToF32(params.dtype, [&]<typename T>(T) {
     // A row of one segment gains nothing from two kernels.
-    if (params.filtered || params.Segments() == 1) return LaunchFiltered<T>(stream, params);
+    if (params.filtered || params.Segments() == 1) return LaunchClusters<T, false>(stream, params);
     LaunchUnfiltered<T>(stream, params);
   });
+}
+
+void StartTracingSampler() {
+  const uint32_t none = 0;
+  JAXKERN_CHECK(cudaMemcpyToSymbol(sampler_steps, &none, sizeof(none)));
+  JAXKERN_CHECK(cudaDeviceSynchronize());  // XLA's streams do not wait for the default one
+  is_tracing = true;
+}
+
+uint32_t StopTracingSampler() {
+  is_tracing = false;
+  uint32_t steps = 0;
+  JAXKERN_CHECK(cudaMemcpyFromSymbol(&steps, sampler_steps, sizeof(steps)));
+  return steps;
 }
 
 }  // namespace jaxkern

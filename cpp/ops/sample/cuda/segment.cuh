@@ -1,25 +1,14 @@
 // A warp reads and summarises one segment of a row.
 #pragma once
 
-#include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
+#include "ops/sample/cuda/plan.h"
 #include "ops/sample/cut.h"
 
 namespace jaxkern {
 
-// A block that draws has a thread for each token of a segment.
-constexpr int kSampleThreads = kSegmentSize;
-constexpr int kSampleWarps = kSampleThreads / kWarpSize;
 constexpr int kPackStride = 4 * kWarpSize;
 constexpr int kLanePacks = kSegmentSize / kPackStride;
-
-template <typename T, int N>
-__device__ __forceinline__ T SumOf(const Pack<T, N>& pack) {
-  T sum = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) sum += pack[i];
-  return sum;
-}
 
 // `pack[index]`, which as written would move the pack from registers to memory.
 __device__ __forceinline__ float Choose(const Pack<float, 4>& pack, int index) {
@@ -30,7 +19,7 @@ __device__ __forceinline__ float Choose(const Pack<float, 4>& pack, int index) {
 // If either is a NaN, it gives the one whose key is UINT32_MAX.
 __device__ __forceinline__ float MaxOrNan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));  // there is no intrinsic for it
   return a;
 #else
   return a != a || b != b ? ValueOf(UINT32_MAX) : fmaxf(a, b);
@@ -40,10 +29,11 @@ __device__ __forceinline__ float MaxOrNan(float a, float b) {
 struct alignas(8) SegmentSummary {
   uint32_t max_key;  // UINT32_MAX if the segment holds a NaN
   union {
-    float mass;       // of its kept logits, beside a weight of 1 for its maximum
+    float mass;       // of its kept logits, where its maximum weighs 1
     uint32_t argmax;  // in a greedy row
   };
 };
+static_assert(sizeof(SegmentSummary) == SharedLayout::kSummaryBytes);
 
 struct alignas(8) Candidate {
   float logit;
@@ -66,7 +56,7 @@ struct LaneLogits {
     }
   }
 
-  // ForEach where low < logit <= high. It suits a few, as it takes no branch for the rest.
+  // ForEach where low < logit <= high. It is quick when few are, as the rest cost no branch.
   template <typename F>
   __device__ __forceinline__ void ForEachWithin(float low, float high, int segment,
                                                 const F& body) const {
@@ -84,7 +74,7 @@ struct LaneLogits {
     }
   }
 
-  // In any lane.
+  // Whether any lane has a logit from `low` to `high`.
   __device__ __forceinline__ bool HasBetween(float low, float high) const {
     bool found = false;
     ForEach(0, [&](float logit, int) { found |= (logit >= low) & (logit <= high); });
@@ -140,7 +130,7 @@ class RowReader {
   }
 
   __device__ __forceinline__ LaneLogits Segment(int segment) const {
-    // Each lane loads one of the segment's words, and they are handed round below.
+    // Each lane loads one of the segment's words, and OwnBits shuffles them.
     constexpr int kWords = kSegmentSize / kTokensPerWord;
     const int index = segment * kWords + Lane() % kWords;
     const uint32_t word = mask_.Word(index);

@@ -1,4 +1,4 @@
-// The quick way for a small top-k: the few logits that reach its bound go to the first block, where
+// The fast path for a small top-k: the few logits that reach its bound go to the first block, where
 // a thread takes each and compares it with all the others.
 #pragma once
 
@@ -13,7 +13,7 @@ class Shortlist {
   // False, in every block, if there are too many. Otherwise the first block has them.
   template <typename T>
   __device__ bool Gather(const ClusterRow<T>& row, float bound) {
-    const RowTeam& team = row.team;
+    const Cluster& cluster = row.cluster;
     if (threadIdx.x == 0) own_count_ = 0;
     __syncthreads();
     row.ForEachOwnLogit(bound, [&](float logit, int token) {
@@ -23,12 +23,13 @@ class Shortlist {
       return at < kCapacity;
     });
     __syncthreads();
-    if (threadIdx.x < team.size()) *team.In(threadIdx.x, counts_ + team.rank()) = own_count_;
-    team.Sync();
-    if (CountBefore(team.size()) > kCapacity) return false;
+    if (threadIdx.x < cluster.size())
+      *cluster.Map(counts_ + cluster.rank(), threadIdx.x) = own_count_;
+    cluster.Sync();
+    if (CountBefore(cluster.size()) > kCapacity) return false;
     if (threadIdx.x < own_count_)
-      *team.In(0, all_ + CountBefore(team.rank()) + threadIdx.x) = own_[threadIdx.x];
-    team.Sync();
+      *cluster.Map(all_ + CountBefore(cluster.rank()) + threadIdx.x, 0) = own_[threadIdx.x];
+    cluster.Sync();
     return true;
   }
 
@@ -36,10 +37,10 @@ class Shortlist {
   template <typename T>
   __device__ void Draw(ClusterRow<T>& row, uint32_t random) {
     const Settings& settings = row.settings;
-    const int count = CountBefore(row.team.size());
+    const int count = CountBefore(row.cluster.size());
     const bool holds = threadIdx.x < count;
 
-    // They arrived in no fixed order. In that of the ids, the sums below repeat exactly.
+    // They arrived in no fixed order. Sorting them by id makes the sums below repeatable.
     if (holds) {
       const Candidate entry = all_[threadIdx.x];
       int place = 0;
@@ -82,7 +83,7 @@ class Shortlist {
   Candidate all_[kCapacity];
   float weights_[kCapacity];
   int own_count_;
-  int counts_[RowTeam::kMaxSize];
+  int counts_[kPortableCluster];
 };
 
 }  // namespace jaxkern

@@ -113,7 +113,7 @@ struct SummarisedRow {
       float fraction;
     };
     const Pack<uint64_t, kRun> units = UnitsIn(run);
-    const Point point = Point::Find(block, SumOf(units), random);
+    const Point point = Point::Find(block, SequentialSum(units), random);
     uint64_t offset = point.offset, span = units[0];
     int segment = run.First();
 #pragma unroll

@@ -1,15 +1,17 @@
-// The quick way for top-p alone, which reads the row once more and not for each digit of the cut.
-// The first pass also counts the logits by size. That tells a narrow window in which the cut lies,
-// so the second can weigh all that is above the window, and list the few logits inside it.
+// The fast path for top-p alone. It reads the row twice, where radix selection reads it for each
+// digit of the cut. The first pass also counts the logits in steps of 1/16 of an octave of weight.
+// The counts give a narrow window of values in which the cut should lie. The second pass sums the
+// mass above the window and lists the few logits inside it, among which the exact cut is found.
 #pragma once
 
 #include <utility>
 
 #include "ops/sample/cuda/cluster_row.cuh"
+#include "ops/sample/cuda/trace.h"
 
 namespace jaxkern {
 
-// It borrows the memory of the row's histogram, and leaves that clear if it fails.
+// If it fails, it leaves the row's SelectStorage clear for radix selection.
 template <typename T>
 class Window {
  public:
@@ -17,7 +19,7 @@ class Window {
       : row_(row),
         steps_per_logit_(row.settings.scale * kStepsPerOctave),
         logits_per_step_(1 / steps_per_logit_),
-        memory_(reinterpret_cast<Memory&>(row.histogram)) {}
+        storage_(row.storage.window) {}
 
   __device__ bool Applies() const { return row_.settings.top_k == 0 && row_.settings.top_p < 1; }
 
@@ -30,31 +32,35 @@ class Window {
       // The sum's last bit is a quarter of a step, so the bits above it are a byte offset.
       const uint32_t bits =
           BitCast<uint32_t>(fmaf(fmaxf(logit, lowest), steps_per_logit_, 0x1.8p21f));
-      char* const count = reinterpret_cast<char*>(memory_.counts) + (bits & 4 * (kSteps - 1));
+      char* const count = reinterpret_cast<char*>(storage_.counts) + (bits & 4 * (kSteps - 1));
       atomicAdd(reinterpret_cast<uint32_t*>(count), 1);
     });
   }
 
   // Finds the cut, and brings the first block's masses to it. False, in every block, if the window
-  // is crowded or the counts misled.
-  __device__ bool TryCut(float* cut) {
+  // holds too many logits, or turns out not to hold the cut. It calls trace(step) if it fails.
+  __device__ bool TryCut(float* cut, const auto& trace) {
     const Settings& settings = row_.settings;
     const float total = row_.Total(), min_p_cut = settings.MinPCut(row_.largest);
     const auto [low, high, expected] = Estimate((1 - settings.top_p) * total);
     const bool is_usable = low < high && min_p_cut <= high && expected <= kCapacity;
     if (is_usable) List(low, high);
     const bool is_held = is_usable && Collect();
-    row_.team.Sync();
-    row_.histogram.Clear();
+    row_.cluster.Sync();
+    row_.storage.Clear();
     __syncthreads();
-    if (!is_held) return false;
+    const auto fail = [&](SamplerStep step) {
+      trace(step);
+      return false;
+    };
+    if (!is_held) return fail(SamplerStep::kWindowCrowded);
 
     const CountMass measure{settings, row_.largest, CountMass::kWhole / total};
     const uint32_t target = CountMass::Target(settings.top_p);
     const uint32_t taken = row_.Total() * measure.units;
-    if (taken >= target) return false;
+    if (taken >= target) return fail(SamplerStep::kWindowMisplaced);
     const float top_p_cut = Select(*this, row_.params.dtype, low, high, target - taken, measure);
-    if (top_p_cut == low) return false;
+    if (top_p_cut == low) return fail(SamplerStep::kWindowMisplaced);
     *cut = fmaxf(top_p_cut, min_p_cut);
     AddMasses(*cut, high);
     return true;
@@ -64,26 +70,19 @@ class Window {
   __device__ FoundBin FindBin(const KeyRange& range, uint32_t target, const CountMass& measure) {
     ForEachHeld([&](Candidate held) {
       if (range.Contains(held.logit))
-        atomicAdd(memory_.bins + range.BinOf(held.logit), measure(held.logit, held.token));
+        atomicAdd(storage_.bins + range.BinOf(held.logit), measure(held.logit, held.token));
     });
     __syncthreads();
-    return Histogram::Find(row_.block, std::exchange(memory_.bins[Histogram::OwnBin()], 0), target);
+    return Histogram::Find(row_.block, std::exchange(storage_.bins[Histogram::OwnBin()], 0),
+                           target);
   }
 
  private:
   static constexpr int kStepsPerOctave = 16;  // of weight
-  static constexpr int kSteps = 4096;
+  static constexpr int kSteps = WindowStorage::kSteps;
   static constexpr float kFarthestStep = 0x1p18f;  // up to which a float places logits finely
-  static constexpr int kHeld = 4;                  // by each thread
-  static constexpr int kCapacity = kHeld * kSampleThreads;
-
-  union Memory {
-    uint32_t counts[kSteps];
-    Candidate list[kCapacity];
-    uint32_t bins[kBins];
-    uint32_t masses[kMaxVocabulary / kSegmentSize];
-  };
-  static_assert(sizeof(Memory) <= sizeof(Histogram));
+  static constexpr int kCapacity = WindowStorage::kCapacity;
+  static constexpr int kHeld = kCapacity / kSampleThreads;  // by each thread
 
   struct Bounds {
     float low;  // exclusive
@@ -100,7 +99,8 @@ class Window {
     const float top = row_.largest * steps_per_logit_;
     if (!(fabsf(top) < kFarthestStep - kSampleThreads)) return {};
     const int first = __float2int_ru(top) - (kSampleThreads - 1), step = first + threadIdx.x;
-    const uint32_t count = row_.team.Sum(memory_.counts + static_cast<uint32_t>(step) % kSteps);
+    const uint32_t count =
+        ClusterSum(row_.cluster, storage_.counts + static_cast<uint32_t>(step) % kSteps);
     const uint64_t units = UnitsOf(count * Exp2((StartOf(step) + 0.5f - top) / kStepsPerOctave));
     const uint64_t before = row_.block.Scan(units).before;
     const bool is_below = before + units < UnitsOf(tail / kMostError);
@@ -123,17 +123,17 @@ class Window {
     row_.Weigh(ValueOf(KeyOf(high) + 1), low, [&](const LaneLogits& logits, int segment) {
       logits.ForEachWithin(low, high, segment, [&](float logit, int token) {
         const int at = atomicAdd(&Listed(), 1);
-        if (at < kCapacity) memory_.list[at] = {logit, token};
+        if (at < kCapacity) storage_.list[at] = {logit, token};
       });
     });
   }
 
   // Shares all blocks' lists among this block's threads. False if they are too long.
   __device__ bool Collect() {
-    int ends[RowTeam::kMaxSize];
+    int ends[kPortableCluster];
 #pragma unroll
-    for (int rank = 0; rank < RowTeam::kMaxSize; ++rank) {
-      if (rank < row_.team.size()) count_ += *row_.team.In(rank, &Listed());
+    for (int rank = 0; rank < kPortableCluster; ++rank) {
+      if (rank < row_.cluster.size()) count_ += *row_.cluster.Map(&Listed(), rank);
       ends[rank] = count_;
     }
     if (count_ > kCapacity) return false;
@@ -144,7 +144,7 @@ class Window {
       for (const int end : ends) {
         if (PlaceOf(i) >= end) ++rank, start = end;
       }
-      held_[i] = *row_.team.In(rank, memory_.list + PlaceOf(i) - start);
+      held_[i] = *row_.cluster.Map(storage_.list + PlaceOf(i) - start, rank);
     }
     return true;
   }
@@ -158,7 +158,7 @@ class Window {
       if (held.logit < cut) return;
       const int segment = held.token / kSegmentSize;
       const float ceiling = fminf(ValueOf(row_.summaries[segment].max_key), high);
-      atomicAdd(memory_.masses + segment,
+      atomicAdd(storage_.masses + segment,
                 __float2uint_rn(settings.Weight(held.logit, ceiling) * kUnits));
     });
     __syncthreads();
@@ -166,7 +166,7 @@ class Window {
     for (int segment = threadIdx.x; segment < row_.segments; segment += kSampleThreads) {
       SegmentSummary& summary = row_.summaries[segment];
       summary.mass +=
-          memory_.masses[segment] / kUnits * settings.Weight(high, ValueOf(summary.max_key));
+          storage_.masses[segment] / kUnits * settings.Weight(high, ValueOf(summary.max_key));
     }
     __syncthreads();
   }
@@ -187,7 +187,7 @@ class Window {
   ClusterRow<T>& row_;
   const float steps_per_logit_;
   const float logits_per_step_;
-  Memory& memory_;
+  WindowStorage& storage_;
   Candidate held_[kHeld];
   int count_ = 0;  // that the block holds
 };

@@ -1,0 +1,55 @@
+// The CUDA kernels' planners, in the CPU module, so that tests can run them for any GPU without
+// one. Each gives its plan's fields as a tuple, or None.
+#pragma once
+
+#include "cuda/tile_plan.h"
+#include "nanobind/nanobind.h"
+#include "ops/norm/cuda/backward_plan.h"
+#include "ops/norm/cuda/forward_plan.h"
+#include "ops/sample/cuda/plan.h"
+
+namespace jaxkern {
+
+inline void ExportPlanners(nanobind::module_ module) {
+  namespace nb = nanobind;
+  nb::class_<DeviceLimits>(module, "DeviceLimits")
+      .def(nb::init<int, int64_t, int64_t, int64_t, int, bool>());
+  nb::class_<ForwardRows>(module, "ForwardRows").def(nb::init<int64_t, int64_t, int, int, bool>());
+  nb::class_<BackwardRows>(module, "BackwardRows").def(nb::init<int64_t, int, int, bool>());
+
+  module.def("few_rows", [](const DeviceLimits& limits, const ForwardRows& call) -> nb::object {
+    const auto plan = PlanFewRows(limits, call);
+    if (!plan) return nb::none();
+    return nb::make_tuple(plan->packs, plan->warps);
+  });
+  module.def("block_rows", [](const DeviceLimits& limits, const ForwardRows& call) -> nb::object {
+    const auto plan = PlanBlockRows(limits, call);
+    if (!plan) return nb::none();
+    return nb::make_tuple(plan->block.lanes, plan->block.rows, plan->packs, plan->shared_bytes);
+  });
+  module.def("wide_rows", [](const DeviceLimits& limits, const ForwardRows& call) -> nb::object {
+    const auto plan = PlanWideRows(limits, call);
+    if (!plan) return nb::none();
+    return nb::make_tuple(plan->block.lanes, plan->block.cluster, plan->shared_bytes);
+  });
+  module.def(
+      "backward_rows", [](const DeviceLimits& limits, const BackwardRows& call) -> nb::object {
+        const auto plan = PlanBackwardRows(limits, call);
+        if (!plan) return nb::none();
+        return nb::make_tuple(plan->block.lanes, plan->block.rows, plan->block.cluster, plan->packs,
+                              plan->stages, plan->prefetch_rows, plan->shared_bytes);
+      });
+  module.def("tiles", [](const DeviceLimits& limits, int64_t width, int64_t inner, int pack_size,
+                         int staged_bytes, int value_bytes) {
+    const auto plan = TilePlan::For(limits, width, inner, pack_size, staged_bytes, value_bytes);
+    return nb::make_tuple(plan.lanes, plan.lines, plan.staged_steps, plan.steps, plan.tiles_per_row,
+                          plan.shared_bytes);
+  });
+  module.def(
+      "sample", [](const DeviceLimits& limits, int64_t rows, int segments, int64_t static_bytes) {
+        const SamplePlan plan = PlanSample(limits, rows, segments, static_bytes);
+        return nb::make_tuple(plan.cluster, plan.layout.cached_segments, plan.layout.Bytes());
+      });
+}
+
+}  // namespace jaxkern
