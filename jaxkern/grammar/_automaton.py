@@ -55,7 +55,7 @@ class Automaton:
         )
 
     def table_for(self, alphabet: Alphabet) -> _table.Table:
-        """The table whose lengths, and so whose dead ends, are those of writing in `alphabet`."""
+        """The table for a vocabulary, whose completions use only the tokens of `alphabet`."""
         if alphabet.single_bytes == BYTES:
             return self.table
         with metered():
@@ -93,7 +93,7 @@ class Automaton:
 def _check(nfa: NFA, distances: Distances) -> None:
     if distances.length[nfa.start] == NEVER:
         raise NothingMatches("the grammar matches no text")
-    # Of the states past a limit, the one that is least so lies in the innermost place to blame.
+    # Every rule round one that is past a limit is past it too, so these name the innermost.
     too_long = [n for n in set(distances.length) if MAX_SHORTEST_TEXT < n < NEVER]
     if too_long:
         raise LimitError(

@@ -6,13 +6,16 @@ or the memory that it keeps, whichever is more.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
+import functools
 import reprlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
+Key = TypeVar("Key", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -96,33 +99,41 @@ def check_states(count: int) -> None:
         raise LimitError(f"the grammar is too large: it passes the limit of {MAX_STATES:,} states")
 
 
-class StepBoundedCache(Generic[T]):
-    """Keeps a function's most recently used results, up to MAX_STEPS' worth in all.
+class _Cache:
+    """The most recently used results of every `cached` function, up to MAX_STEPS' worth in all."""
 
-    `functools.lru_cache` bounds only the number of results, and one can take hundreds of megabytes.
-    """
-
-    def __init__(self, function: Callable[[str], T]) -> None:
-        self._function = function
-        self._results: dict[str, tuple[T, int]] = {}  # With their steps, least recently used first.
+    def __init__(self) -> None:
+        # With their steps, the least recently used first.
+        self._results: collections.OrderedDict[Hashable, tuple[Any, int]]
+        self._results = collections.OrderedDict()
         self._steps = 0
         self._lock = threading.Lock()
 
-    def __call__(self, text: str) -> T:
+    def call(self, function: Callable[[Key], T], argument: Key) -> T:
+        key = (function, argument)
         with self._lock:
-            if text in self._results:
-                self._results[text] = self._results.pop(text)
-                return self._results[text][0]
+            if key in self._results:
+                self._results.move_to_end(key)
+                return self._results[key][0]
         left = _steps_left.get()
         before = left[0]
-        result = self._function(text)
+        result = function(argument)
         with self._lock:
-            if text not in self._results:
-                self._results[text] = (result, before - left[0])
+            if key not in self._results:
+                self._results[key] = (result, before - left[0])
                 self._steps += before - left[0]
             while self._steps > MAX_STEPS:
-                self._steps -= self._results.pop(next(iter(self._results)))[1]
+                _, (_, steps) = self._results.popitem(last=False)
+                self._steps -= steps
         return result
+
+
+_cache = _Cache()
+
+
+def cached(function: Callable[[Key], T]) -> Callable[[Key], T]:
+    """As `functools.lru_cache`, for results of which one can take hundreds of megabytes."""
+    return functools.partial(_cache.call, function)
 
 
 _abbreviator = reprlib.Repr()

@@ -34,8 +34,8 @@ def doubling(times):
 
 
 def chain_of_references(length):
-    links = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links}
+    chain = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": chain}
 
 
 def divisible_by(n):
@@ -126,7 +126,7 @@ def test_a_long_key_is_not_copied_for_each_subschema():
 def test_cached_results_are_bounded_by_their_steps():
     computed = []
 
-    @_limits.StepBoundedCache
+    @_limits.cached
     def costly(text):
         computed.append(text)
         _limits.spend(_limits.MAX_STEPS // 2)

@@ -122,6 +122,8 @@ OTHER_DIALECTS = [
     ("[a-z-[aeiou]]", "nested set.*position 5"),
     ("[a-d[m-p]]+", "nested set.*position 4"),
     ("[[a-c]x[d-f]y]", "nested set.*position 1"),
+    (r"\[a\][a[b]]", "nested set.*position 7"),
+    (r"\[[a[b]]\]", "nested set.*position 4"),
     ("[a-z&&[^aeiou]]", "operator &&.*position 4"),
     (r"[\w&&\D]", "operator &&.*position 3"),
     (r"[\w--\d]", "operator --.*position 3"),

@@ -19,7 +19,7 @@ from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema.document import Document
 from jaxkern.grammar._frontends.json_schema.solver import Solver
 from jaxkern.grammar._frontends.json_schema.writer import Writer
-from jaxkern.grammar._limits import GrammarError, StepBoundedCache, located, shown
+from jaxkern.grammar._limits import GrammarError, cached, located, shown
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._regular import charset, unicode
 from jaxkern.grammar._regular.languages import Language
@@ -37,20 +37,20 @@ def translate(
         )
     document = Document(schema, lenient)
     with located("from_json_schema: whitespace"):
-        gap = _gap(whitespace)
-    writer = Writer(Solver(document), gap, extra_properties)
+        language = _whitespace_language(whitespace)
+    writer = Writer(Solver(document), language, extra_properties)
     return writer.write(document.root), list(document.dropped)
 
 
-@StepBoundedCache
-def _gap(whitespace: str) -> Language:
+@cached
+def _whitespace_language(whitespace: str) -> Language:
     written = regex.full_match(whitespace)
     characters = {chars for moves in written.moves for chars, _ in moves}
     # `\s` is the natural way to ask for white space, so the members that JSON lacks are left out.
-    gap = written & Language([[(_JSON_SPACE, 0)]], [True])
-    if not gap or any(c & ~_JSON_SPACE and c & ~unicode.python_class("s") for c in characters):
+    language = written & Language([[(_JSON_SPACE, 0)]], [True])
+    if not language or any(c & ~_JSON_SPACE and c & ~unicode.python_class("s") for c in characters):
         raise GrammarError(
             "from_json_schema: whitespace must match only spaces, tabs and line ends, got "
             f"{shown(whitespace)}"
         )
-    return gap
+    return language

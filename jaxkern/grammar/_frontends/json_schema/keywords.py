@@ -28,8 +28,8 @@ from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, NOTHING, Cons
 from jaxkern.grammar._limits import (
     GrammarError,
     LimitError,
-    StepBoundedCache,
     UnenforceableError,
+    cached,
     shown,
     spend,
 )
@@ -129,7 +129,7 @@ def _fraction(value: Any) -> Fraction | None:
     return Fraction(exact) if math.isfinite(exact) else None
 
 
-_search = StepBoundedCache(regex.search)
+_search = cached(regex.search)
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from fractions import Fraction
 
 from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema.shapes import ANY_NUMBER, Bound, Number
-from jaxkern.grammar._limits import spend
+from jaxkern.grammar._limits import cached, spend
 from jaxkern.grammar._regular import charset, languages
 from jaxkern.grammar._regular.charset import CharSet
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
@@ -31,7 +31,7 @@ def can_enforce_step(step: Fraction) -> bool:
     return int(_decimal(step).replace(".", "").strip("0")) <= MAX_MODULUS
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def language_of(shape: Number) -> Language:
     if shape == ANY_NUMBER:
         return _pattern(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
@@ -153,7 +153,7 @@ def _compared(bound: Fraction, side: int) -> Language:
     return languages.explore((False, 0, 0), follow, accepts)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _multiples(step: Fraction) -> Language:
     """The signed decimals that are multiples of `step`, by the DFA of remainders."""
     whole, _, fraction = _decimal(step).partition(".")

@@ -254,10 +254,10 @@ class Object:
     fewest: int = 0
     most: int | None = None
     contains: tuple[ContainsMember, ...] = ()
-    # These three steer the writing, and are no part of the set.
+    # These three tell the writer which keys to offer, and do not change the set of values.
     declared: tuple[str, ...] | None = None  # By `properties`, in order.
     asked_for: frozenset[str] = frozenset()  # By `required` and the like, and not by a negation.
-    fewest_pointer: str = "#"
+    fewest_pointer: str = "#"  # The keyword that set `fewest`, for an error message.
 
     @functools.cached_property
     def required_members(self) -> list[tuple[str, Term]]:
@@ -273,7 +273,7 @@ class Object:
         return term
 
     def intersect(self, other: Object) -> Object | None:
-        spend((_extras(self) + _extras(other)) // 8)
+        spend((_size_beside_names(self) + _size_beside_names(other)) // 8)
         fewest, most = max(self.fewest, other.fewest), _least(self.most, other.most)
         required = self.required | other.required
         if most is not None and most < max(fewest, len(required)):
@@ -317,8 +317,7 @@ class Object:
             yield Object(most=self.most), Object(fewest=self.most + 1, fewest_pointer=pointer)
 
 
-def _extras(shape: Object) -> int:
-    """How much an object holds beside its named keys."""
+def _size_beside_names(shape: Object) -> int:
     return (
         len(shape.required) + len(shape.others) + sum(len(s.excepted) + 1 for s in shape.contains)
     )

@@ -94,7 +94,7 @@ class Solver:
         self._expanding.add(expanded)
 
     def is_empty(self, term: Term, depth: int = _PROOF_DEPTH) -> bool:
-        """True only with a proof. An empty term that gets by is trimmed from the NFA."""
+        """True only with a proof. An empty term that has none becomes a dead end of the NFA."""
         if not term or term is NOTHING:
             return term is NOTHING
         spend(5)
@@ -248,7 +248,8 @@ class Solver:
         spend(20)
         reader = Reader(self.document, factor, self._strings_of)
         steps = [keyword for keyword in reader.keywords if keyword in keywords.APPLICATORS]
-        # Keys are written in the order that their `properties` stand in the document.
+        # Keys are written in the order that their `properties` stand in the document. So the
+        # subschema's own shapes, for which "type" stands here, are intersected in that position.
         order = list(reader.keywords)
         own_place = order.index("properties") if "properties" in order else -1
         cases = _EVERY_CASE
@@ -260,7 +261,7 @@ class Solver:
         return cases
 
     def _unions(self, reader: Reader, keyword: str) -> Iterator[list[_Case]]:
-        """Unions that a value must be in, each of them, to satisfy the keyword."""
+        """A value satisfies the keyword if it is in every one of these unions."""
         node, pointer = reader.node, reader.node.at(keyword)
         match keyword:
             case "$ref":

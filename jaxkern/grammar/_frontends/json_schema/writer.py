@@ -27,7 +27,7 @@ from jaxkern.grammar._regular.languages import ANY_TEXT, Language
 
 # `uniqueItems` takes a state for each set of the values that an item can have.
 MAX_UNIQUE_VALUES = 10
-# Up to here a pattern's `maxLength` can be counted in states, where a counter would be inexact.
+# Where a counter would be inexact, a `maxLength` of up to this is counted in states instead.
 _MAX_UNROLLED_LENGTH = 256
 
 Key = TypeVar("Key", bound=Hashable)
@@ -67,7 +67,7 @@ class _Members(NamedTuple):
     """How far an object has come."""
 
     position: int  # Named keys before this one are past.
-    missing: int  # Of `minProperties`.
+    missing: int  # How many more keys `minProperties` needs.
     unmet: frozenset[int]  # The indices of `Object.contains` that no member has met yet.
     extras: bool  # Whether an undeclared key may come next.
 
@@ -91,8 +91,8 @@ def _byte(character: str) -> int:
 
 
 class Writer:
-    def __init__(self, solver: Solver, gap: Language, extra_properties: bool) -> None:
-        self.solver, self.gap, self.extra_properties = solver, gap, extra_properties
+    def __init__(self, solver: Solver, whitespace: Language, extra_properties: bool) -> None:
+        self.solver, self.whitespace, self.extra_properties = solver, whitespace, extra_properties
         self.nfa = NFA()
         self.plain = Encoder(self.nfa, escapes=False)
         self.quoted = Encoder(self.nfa, escapes=True)
@@ -120,30 +120,32 @@ class Writer:
         for end in self.plain.write(language, source):
             self.nfa.add_epsilon(end, target)
 
-    def after_gap(self, source: int) -> int:
-        """The state after a gap that starts at `source`, which has no other edge."""
-        nfa, gap = self.nfa, self.gap
-        if not gap.moves[0]:
+    def after_whitespace(self, source: int) -> int:
+        """The state after white space that starts at `source`, which has no other edge."""
+        nfa, whitespace = self.nfa, self.whitespace
+        if not whitespace.moves[0]:
             return source
-        spend(3 * len(gap.moves))
+        spend(3 * len(whitespace.moves))
         target = nfa.add_state()
-        states = [source, *(nfa.add_state() if moves else target for moves in gap.moves[1:])]
-        for state, moves, accepting in zip(states, gap.moves, gap.accepting, strict=True):
+        states = [source, *(nfa.add_state() if moves else target for moves in whitespace.moves[1:])]
+        for state, moves, accepting in zip(
+            states, whitespace.moves, whitespace.accepting, strict=True
+        ):
             nfa.edges[state] += tuple([(chars, states[to]) for chars, to in moves])
             if accepting and state != target:
                 nfa.add_epsilon(state, target)
         return target
 
-    def after_mark(self, source: int, mark: str, *, counted: bool = False) -> int:
-        """The state after a punctuation mark and the gap that follows it."""
+    def after_punctuation(self, source: int, mark: str, *, counted: bool = False) -> int:
+        """The state after a punctuation mark and the white space that follows it."""
         marked = self.nfa.add_state()
         self.nfa.add_edge(source, _byte(mark), marked)
         if counted:
-            # A gap that loops back to its start must not count again.
+            # White space that loops back to its start must not count again.
             self.nfa.counted.add(marked)
             comma, marked = marked, self.nfa.add_state()
             self.nfa.add_epsilon(comma, marked)
-        return self.after_gap(marked)
+        return self.after_whitespace(marked)
 
     def value(self, term: Term, source: int, target: int) -> None:
         outer = self.place
@@ -232,12 +234,14 @@ class Writer:
                 if key not in starts:
                     starts[key] = nfa.add_state()
                     write_next(key, starts[key], ended)
-                source = state if is_first else self.after_mark(state, ",", counted=bool(most))
+                source = (
+                    state if is_first else self.after_punctuation(state, ",", counted=bool(most))
+                )
                 nfa.add_epsilon(source, starts[key])
 
-        add_choices(start, self.after_mark(rule.start, brackets[0]), True)
+        add_choices(start, self.after_punctuation(rule.start, brackets[0]), True)
         for key, state in ended.visit():
-            add_choices(key, self.after_gap(state), False)
+            add_choices(key, self.after_whitespace(state), False)
 
     def array(self, shape: Array, rule: Rule) -> None:
         values = self.distinct_values(shape)
@@ -309,13 +313,13 @@ class Writer:
         last_required = max(
             (i for i, name in enumerate(names) if name in shape.required), default=-1
         )
-        # Where the key at a position, or a later, starts.
+        # The states from which the named key at a position, or a later one, can start.
         named: _States[_Members] = _States(nfa)
 
         def write_member(key_rule: int, term: Term, source: int, target: int) -> None:
             keyed = nfa.add_state()
             nfa.add_call(source, key_rule, keyed)
-            self.value(term, self.after_mark(self.after_gap(keyed), ":"), target)
+            self.value(term, self.after_punctuation(self.after_whitespace(keyed), ":"), target)
 
         def write_named(key: _Members, source: int, ended: _States[_Members]) -> None:
             name = names[key.position]
@@ -353,7 +357,7 @@ class Writer:
         self.sequence(rule, "{}", shape.most, start, may_close, write_next)
 
     def undeclared(self, shape: Object) -> list[tuple[Language, Term, frozenset[int]]]:
-        """Kinds of member that are not named: their keys, values, and which of `some` they meet."""
+        """Kinds of member that are not named: their keys, values, and the `contains` they meet."""
         regions = [(ANY_TEXT, ANYTHING)]
         for keys, term in shape.others:
             inside = [(region & keys, conjoin(held, term)) for region, held in regions]

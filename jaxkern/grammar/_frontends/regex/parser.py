@@ -73,6 +73,7 @@ class _Parser:
         self.group_names: set[str] = set()
         self.largest_repeat: tuple[int, int | None] = (1, None)  # Its count and its position.
         self.open_brackets = 0  # Each `\[` outside a class, less each `]` that has closed one.
+        self.paired_unescaped = False  # A later `\]` with no partner shows that this was wrong.
         # What the classes so far would be in another dialect, and where, if a `]` is left over.
         self.unclosed: tuple[str, int] | None = None
 
@@ -171,12 +172,14 @@ class _Parser:
                 else Anchor(Assertion.END_OR_LAST_NEWLINE, _NEWLINE)
             )
         if character == "]":
-            self.lone_bracket()
+            self.closing_bracket(escaped=False)
         if character == "{" and self.ecma and _FOREIGN_BRACES.match(self.pattern, start):
             self.refuse("a brace that validators read in different ways", start)
         if character != "\\":
             return self.folded(charset.single(character))
         self.open_brackets += self.pattern.startswith("[", self.at)
+        if self.pattern.startswith("]", self.at):
+            self.closing_bracket(escaped=True)
         if anchor := self.take_match("[bB]" if self.ecma else "[bBAZz]"):
             if anchor[0] in "bB":
                 assertion = (
@@ -282,14 +285,15 @@ class _Parser:
         if _NESTED_SET.match(self.pattern, at):
             self.unclosed = ("a nested set", at)
 
-    def lone_bracket(self) -> None:
+    def closing_bracket(self, *, escaped: bool) -> None:
         r"""A `]` outside a class is a plain character, unless it was meant to close one.
 
         The last `]` of `[a-z-[aeiou]]` was. That of `\[[^[\]]*]` pairs with the `\[`.
         """
         if self.open_brackets:
             self.open_brackets -= 1
-        elif self.unclosed:
+            self.paired_unescaped |= bool(self.unclosed) and not escaped
+        elif self.unclosed and (self.paired_unescaped or not escaped):
             self.refuse(*self.unclosed)
 
     def check_set_operator(self) -> None:
