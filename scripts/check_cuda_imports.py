@@ -37,10 +37,11 @@ def main() -> None:
     if not re.search(rf"\.{ARCHITECTURE}[af]?\.cubin", cuobjdump("--list-elf", module)):
         sys.exit(f"{module} has no {ARCHITECTURE} machine code, so there is nothing to check")
     symbols = cuobjdump("--dump-elf-symbols", module)
-    kernels = set(re.findall(r"^STT_FUNC .* STO_ENTRY +(\S+)$", symbols, re.M))
+    # cuobjdump 13.2 prints STT_FUNC and STO_ENTRY, and 13.5 leaves out the prefixes.
+    kernels = set(re.findall(r"^(?:STT_)?FUNC .* (?:STO_)?ENTRY +(\S+)$", symbols, re.M))
     if not kernels:
         sys.exit(f"cuobjdump lists no kernel in {module}")
-    if imports := set(re.findall(r"^STT_FUNC .* U (\S+)$", symbols, re.M)):
+    if imports := set(re.findall(r"^(?:STT_)?FUNC .* U +(\S+)$", symbols, re.M)):
         sys.exit(f"kernels in {module} call the driver: {', '.join(sorted(imports))}")
     print(f"None of the {len(kernels)} kernels in {module.name} calls the driver")
 
