@@ -119,15 +119,16 @@ std::vector<StackPosition> PositionsOf(std::string_view ranks) {
   return positions;
 }
 
-// `buffer` maps a field's number to its buffer.
+// `data` maps a field's number to its memory.
 template <typename F>
-Fields FieldsOf(const F& buffer) {
-  return {Data<uint32_t>(buffer(0)), Data(buffer(1)), Data(buffer(2)), Data<uint32_t>(buffer(3))};
+Fields FieldsOf(const F& data) {
+  return {static_cast<uint32_t*>(data(0)), data(1), data(2), static_cast<uint32_t*>(data(3))};
 }
 
 template <typename F>
 Stacks StacksOf(const F& buffer, void* worst_excess) {
-  return {FieldsOf(buffer), worst_excess, static_cast<int>(Dim(buffer(0), -1)),
+  const auto data = [&](int field) { return Data(buffer(field)); };
+  return {FieldsOf(data), worst_excess, static_cast<int>(Dim(buffer(0), -1)),
           static_cast<int>(Dim(buffer(3), -1))};
 }
 
@@ -153,9 +154,9 @@ CompareParams DescribeCompare(ffi::RemainingArgs operands, ffi::RemainingRets re
   return params;
 }
 
-// `ranks` has a digit for each pair in the stacks, up to the last that this call is for.
+// Each pair has one result for each digit of `fields`, which is a field's number.
 UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              std::string_view ranks, int64_t first) {
+                              std::string_view ranks, std::string_view fields) {
   const auto operand = [&](int index) { return Operand(operands, index); };
   UnstackParams params{
       .stacks = StacksOf(operand, nullptr),
@@ -164,9 +165,11 @@ UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets re
       .batch_size = BatchSize(operand(0), 1),
   };
   for (const StackPosition& position : PositionsOf(ranks)) {
-    if (position.pair < first) continue;
-    const int start = kFields * (position.pair - first);
-    const auto result = [&](int field) { return Result(results, start + field); };
+    const auto result = [&](int field) -> void* {
+      const size_t index = fields.find('0' + field);
+      if (index == fields.npos) return nullptr;
+      return Data(Result(results, position.pair * fields.size() + index));
+    };
     params.results.push_back({FieldsOf(result), position});
   }
   return params;
@@ -177,14 +180,14 @@ auto BindPairs() { return Bind().RemainingArgs().RemainingRets().Attr<std::strin
 auto BindComparison() { return BindPairs().Attr<int64_t>("partials_rank").Attr<bool>("equal_nan"); }
 
 JAXKERN_HANDLER(allclose, DescribeAllclose, BindComparison());
-JAXKERN_HANDLER(compare_unstack, DescribeUnstack, BindPairs().Attr<int64_t>("first"));
+JAXKERN_HANDLER(compare_unstack, DescribeUnstack, BindPairs().Attr<std::string_view>("fields"));
 XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(compare_handler, kHandler<DescribeCompare>,
                                             (BindComparison()), kTraits);
 
 // A program that exports `compare` allows the one custom call `jaxkern_compare`. So in an export
-// the unstacking has that name too, and is recognised by its attribute `first`.
+// the unstacking has that name too, and is recognised by its attribute `fields`.
 XLA_FFI_Error* ForwardExportedUnstack(XLA_FFI_CallFrame* frame) {
-  const bool is_unstack = frame->args.size > 0 && ffi::Dictionary(&frame->attrs).contains("first");
+  const bool is_unstack = frame->args.size > 0 && ffi::Dictionary(&frame->attrs).contains("fields");
   return is_unstack ? compare_unstack_handler(frame) : compare_handler(frame);
 }
 

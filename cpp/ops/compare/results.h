@@ -54,15 +54,18 @@ struct Stacks : Fields {
   }
 };
 
-// One pair's own results.
+// One pair's own results. A field is null if the call does not give it.
 struct Unstacked : Fields, StackPosition {
   template <typename A>
   JAXKERN_HD void Fill(int64_t entry, const Stacks& stacks) const {
     const int64_t from = entry * stacks.pairs + pair;
-    mismatches[entry] = stacks.mismatches[from];
-    static_cast<A*>(max_abs_error)[entry] = static_cast<const A*>(stacks.max_abs_error)[from];
-    static_cast<A*>(max_rel_error)[entry] = static_cast<const A*>(stacks.max_rel_error)[from];
-    for (int axis = 0; axis < rank; ++axis) {
+    const auto copy = [&](void* errors, const void* stack) {
+      if (errors) static_cast<A*>(errors)[entry] = static_cast<const A*>(stack)[from];
+    };
+    if (mismatches) mismatches[entry] = stacks.mismatches[from];
+    copy(max_abs_error, stacks.max_abs_error);
+    copy(max_rel_error, stacks.max_rel_error);
+    for (int axis = 0; worst_index && axis < rank; ++axis) {
       worst_index[entry * rank + axis] =
           stacks.worst_index[entry * stacks.axes + first_axis + axis];
     }

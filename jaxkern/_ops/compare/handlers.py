@@ -24,14 +24,14 @@ _TILE_SIZE = 8192  # the fewest elements for which a tile gets room of its own
 _SUMMARY_BYTES = 40
 
 
-def rank_digits(ranks: Sequence[int]) -> str:
-    """The attribute that tells a handler where each pair's batch axes end."""
-    return "".join(map(str, ranks))
+def digits(numbers: Sequence[int]) -> str:
+    """Ranks or field numbers, as one attribute."""
+    return "".join(map(str, numbers))
 
 
 def attributes(ranks: Sequence[int], equal_nan: bool, partials_rank: int = 0) -> dict[str, Any]:
     """Of `allclose` and `compare`. Only a call on a mesh has axes of partials."""
-    return {"ranks": rank_digits(ranks), "partials_rank": partials_rank, "equal_nan": equal_nan}
+    return {"ranks": digits(ranks), "partials_rank": partials_rank, "equal_nan": equal_nan}
 
 
 def compare_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
@@ -41,10 +41,10 @@ def compare_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
     return [counts, errors, errors, indices, errors]
 
 
-def unstack_results(ranks: Sequence[int], real: DTypeLike) -> list[Core]:
-    """The fields of each pair's `Comparison` in turn."""
+def unstack_results(ranks: Sequence[int], fields: Sequence[int], real: DTypeLike) -> list[Core]:
+    """For each pair in turn, those fields of its `Comparison` whose numbers are given."""
     count, error = Core((), jnp.uint32), Core((), real)
-    return [core for rank in ranks for core in (count, error, error, Core((rank,), jnp.uint32))]
+    return [(count, error, error, Core((n,), jnp.uint32))[field] for n in ranks for field in fields]
 
 
 def workspace(size: int, pairs: int, most_tiles: int = MOST_TILES) -> Core:

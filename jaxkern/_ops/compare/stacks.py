@@ -11,16 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core import Kernel, Operand, Result, register
+from jaxkern._core import Core, Kernel, Operand, Result, register
 from jaxkern._ops.compare import handlers, reference
 
 Fields = tuple[Any, ...]  # of a `Comparison`
 
-# The quadratic cost vanishes if a call's results are all of the program's, as in `compare` alone or
-# under its own `jit`. One call is chosen where that may be so. Inside a larger program it then
-# takes up to half as long again to compile.
-_PAIRS_IN_A_CALL = 100
-_MOST_PAIRS_IN_THE_ONLY_CALL = 360
+_ALL_FIELDS = (0, 1, 2, 3)
+_FEW_PAIRS = 100  # up to which the quadratic cost is too small to matter
 
 
 def stack(summaries: Iterable[reference.Summary]) -> list[jax.Array]:
@@ -32,19 +29,29 @@ def stack(summaries: Iterable[reference.Summary]) -> list[jax.Array]:
     return [*stacks, jnp.concatenate(indexed, -1), jnp.stack(excesses, -1)]
 
 
-def unstack(stacks: Sequence[Any], ranks: Sequence[int], first: int = 0) -> list[Fields]:
-    """Of the pairs from `first` on. The stacks may be NumPy's, and leave out the excesses."""
+def unstack(stacks: Sequence[Any], ranks: Sequence[int]) -> list[Fields]:
+    """The stacks may be NumPy's, and leave out the excesses."""
     *scalars, indices = stacks
     starts = list(itertools.accumulate(ranks, initial=0))
     with reference.x64_if(reference.is_wide(*(x.dtype for x in scalars))):
         return [
             (*(x[..., pair] for x in scalars), indices[..., starts[pair] : starts[pair + 1]])
-            for pair in range(first, len(ranks))
+            for pair in range(len(ranks))
         ]
 
 
-def _slices(stacks: Sequence[jax.Array], ranks: Sequence[int], first: int) -> list[jax.Array]:
-    return list(itertools.chain(*unstack(stacks, ranks, first)))
+def _slices(
+    stacks: Sequence[jax.Array], ranks: Sequence[int], fields: Sequence[int]
+) -> list[jax.Array]:
+    return [of_pair[field] for of_pair in unstack(stacks, ranks) for field in fields]
+
+
+def _results(stacks: Sequence[Core], ranks: Sequence[int], fields: Sequence[int]) -> list[Core]:
+    return handlers.unstack_results(ranks, fields, stacks[1].dtype)
+
+
+def _attributes(ranks: Sequence[int], fields: Sequence[int], **_: Any) -> dict[str, str]:
+    return {"ranks": handlers.digits(ranks), "fields": handlers.digits(fields)}
 
 
 _unstack = register(
@@ -52,16 +59,9 @@ _unstack = register(
         name="compare_unstack",
         exported_as="compare",
         operands=[Operand("stacks", rank=lambda **_: [1] * 4)],
-        results=[
-            Result(
-                "fields",
-                lambda stacks, ranks, first: handlers.unstack_results(
-                    ranks[first:], stacks[1].dtype
-                ),
-            )
-        ],
+        results=[Result("values", _results)],
         reference=_slices,
-        attributes=lambda ranks, first, **_: {"ranks": handlers.rank_digits(ranks), "first": first},
+        attributes=_attributes,
         on_mesh=lambda devices, batch, **arguments: _slices(**arguments),
     )
 )
@@ -71,12 +71,16 @@ def unstack_by_kernel(stacks: Sequence[jax.Array], ranks: Sequence[int]) -> list
     """XLA would take seconds to compile hundreds of slices."""
     if len(ranks) == 1:
         return unstack(stacks, ranks)  # mere reshapes
-    may_be_all = all(ranks)  # XLA replaces a scalar's empty index with a constant
-    is_one_call = may_be_all and len(ranks) <= _MOST_PAIRS_IN_THE_ONLY_CALL
-    step = len(ranks) if is_one_call else _PAIRS_IN_A_CALL
-    fields = [
-        field
-        for first in range(0, len(ranks), step)
-        for field in _unstack(stacks=stacks, ranks=ranks[: first + step], first=first)[0]
-    ]
-    return [tuple(fields[i : i + len(stacks)]) for i in range(0, len(fields), len(stacks))]
+
+    def call(*fields: int) -> list[jax.Array]:
+        return _unstack(stacks=stacks, ranks=ranks, fields=fields)[0]
+
+    # A call's quadratic cost vanishes if its results are all of the program's, as when `compare`
+    # is alone. That is not so beside a scalar, whose empty index XLA replaces with a constant, and
+    # seldom so for a full call, which is part of a larger tree.
+    may_be_whole_program = all(ranks) and len(ranks) < handlers.PAIRS_PER_LAUNCH
+    if may_be_whole_program or len(ranks) <= _FEW_PAIRS:
+        values = call(*_ALL_FIELDS)
+        return [tuple(values[i : i + len(stacks)]) for i in range(0, len(values), len(stacks))]
+    # With a call for each field, a program holds no buffers for the fields that it ignores.
+    return list(zip(*map(call, _ALL_FIELDS), strict=True))

@@ -145,7 +145,7 @@ def test_each_leaf_of_a_batch_gets_its_own_results(rng, shapes):
             assert_finds(jk.Comparison(*(f[row] for f in fields)), expected(x[row], y[row]))
 
 
-@pytest.mark.parametrize("least_rank, unstack_calls", [(0, 2), (1, 1)])
+@pytest.mark.parametrize("least_rank, unstack_calls", [(0, 4), (1, 1)])
 def test_a_large_tree_is_read_by_one_call_and_xla_slices_nothing(rng, least_rank, unstack_calls):
     a, b = ([coarse(rng, (3,) * (least_rank + i % 3)) for i in range(130)] for _ in "ab")
     compiled = jit_calling("compare", lambda a, b: jk.compare(a, b, RTOL, ATOL), a, b)

@@ -185,6 +185,10 @@ def test_a_large_tree_is_compared_by_programs_of_bounded_size(rng):
 
 def test_the_unused_results_of_a_large_tree_are_not_unstacked(rng):
     a, b = (list(coarse(rng, (2 * PAIRS_PER_LAUNCH, 3))) for _ in "ab")
-    compiled = jit_calling("compare", lambda a, b: jk.compare(a, b, RTOL, ATOL)[-1], a, b)
-    assert compiled.as_text().count('custom_call_target="jaxkern_') == 2
-    assert_finds(compiled(a, b), expected(a[-1], b[-1]))
+
+    def last_error(a, b):
+        return jk.compare(a, b, RTOL, ATOL)[-1].max_abs_error
+
+    compiled = jit_calling("compare compare_unstack", last_error, a, b)
+    assert re.findall(r'fields = "(\d+)"', compiled.as_text()) == ["1"]
+    assert compiled(a, b) == expected(a[-1], b[-1]).max_abs_error
