@@ -104,8 +104,8 @@ class RowReducer {
 
   template <typename Op>
   __device__ Values Reduce(Values values, const Op& op, T identity) {
-    if (!IsClustered() && blockDim.x < kWarpSize) return WarpReduce(values, op, blockDim.x);
-    values = WarpReduce(values, op);
+    if (!IsClustered() && blockDim.x < kWarpSize) return WarpReduceEach(values, op, blockDim.x);
+    values = WarpReduceEach(values, op, kWarpSize);
     if (!IsClustered() && blockDim.x == kWarpSize) return values;
 
     // The warps' results are double-buffered, so that one wait a call is enough.
@@ -118,7 +118,7 @@ class RowReducer {
     } else {
       values = ExchangeInBlock(values, identity, partials, warps);
     }
-    return WarpReduce(values, op);
+    return WarpReduceEach(values, op, kWarpSize);
   }
 
  private:

@@ -54,39 +54,40 @@ __device__ __forceinline__ T ShuffleXor(const T& value, int distance) {
   }
 }
 
-// One step of a butterfly. Every lane shuffles, and keeps the result if it `applies`.
-template <typename T, typename Op>
-__device__ __forceinline__ void ButterflyStep(T& value, const Op& op, int distance,
-                                              bool applies = true) {
-  const T other = ShuffleXor(value, distance);
-  if (applies) value = op(value, other);
-}
-
-// A pack is reduced element by element.
-template <typename T, int N, typename Op>
-__device__ __forceinline__ void ButterflyStep(Pack<T, N>& pack, const Op& op, int distance,
-                                              bool applies = true) {
+// A butterfly over each group of kLanes neighbours, all of which get its result. kLanes is a power
+// of two, and `op` is commutative. The whole warp calls it.
+template <int kLanes = kWarpSize, typename T, typename Op>
+__device__ __forceinline__ T WarpReduce(T value, const Op& op) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) ButterflyStep(pack[i], op, distance, applies);
-}
-
-// Reduces each group of `lanes` neighbours, all of which get its result. `lanes` is a power of two
-// up to kMaxLanes, and `op` is commutative. The whole warp calls it.
-template <int kMaxLanes = kWarpSize, typename T, typename Op>
-__device__ __forceinline__ T WarpReduce(T value, const Op& op, int lanes = kMaxLanes) {
-#pragma unroll
-  for (int distance = kMaxLanes / 2; distance > 0; distance /= 2) {
-    ButterflyStep(value, op, distance, distance < lanes);
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = op(value, ShuffleXor(value, distance));
   }
   return value;
 }
 
-// The same over every `stride`-th lane of the group. It is a loop, for sizes that are known only at
-// run time and may be much less than a warp.
-template <typename T, typename Op>
-__device__ __forceinline__ T WarpReduceStrided(T value, const Op& op, int stride, auto lanes) {
-  for (int distance = stride; distance < lanes; distance *= 2) ButterflyStep(value, op, distance);
-  return value;
+// The same for each element of a pack, over groups whose size is known only at run time.
+template <typename T, int N, typename Op>
+__device__ Pack<T, N> WarpReduceEach(Pack<T, N> values, const Op& op, int lanes) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const T other = ShuffleXor(values[i], distance);
+      if (distance < lanes) values[i] = op(values[i], other);
+    }
+  }
+  return values;
+}
+
+// The same over every `stride`-th lane of a group. It loops, and so skips the steps not needed.
+template <typename T, int N, typename Op>
+__device__ __forceinline__ Pack<T, N> WarpReduceStrided(Pack<T, N> values, const Op& op, int stride,
+                                                        auto lanes) {
+  for (int distance = stride; distance < lanes; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = op(values[i], ShuffleXor(values[i], distance));
+  }
+  return values;
 }
 
 // From Ampere on, one instruction reduces 32-bit integers. A sum of uint64_t takes two of those,
