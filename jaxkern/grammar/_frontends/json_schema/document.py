@@ -201,7 +201,7 @@ class Document:
             for key in path:
                 value = value[key]
             pointer = pointers.join(node.pointer, *path)
-            spend(3 + len(pointer) // 32)
+            spend(8 + len(pointer) // 32)
             base = self._base_of(value, node.base, pointer)
             found = self._children[node, path] = Node(value, pointer, base, scope)
         return found

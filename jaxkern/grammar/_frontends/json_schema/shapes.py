@@ -279,7 +279,7 @@ class Object:
         if most is not None and most < max(fewest, len(required)):
             return None
         names = self.named | other.named
-        spend(4 + len(names))
+        spend(8 + 3 * len(names) // 2)
         named = {name: conjoin(self.member(name), other.member(name)) for name in names}
         if any(named[name] is NOTHING for name in required):
             return None
