@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Summary(NamedTuple):
-    """A `Comparison`, and the worst element's excess over what is allowed."""
+    """A `Comparison`, and by how much the worst element's error exceeds its tolerance."""
 
     mismatches: jax.Array
     max_abs_error: jax.Array
@@ -33,8 +33,10 @@ def x64_if(needed: bool) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(True) if needed else contextlib.nullcontext()
 
 
-def _wrapped(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With their signs these tell any two integers apart, where promotion would go to floats."""
+def _as_unsigned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both as unsigned integers. With the signs, these tell any two integers apart. JAX's own
+    promotion of a signed and an unsigned integer may give a float, which does not.
+    """
     unsigned = jnp.uint64 if is_wide(a.dtype, b.dtype) else jnp.uint32
     return a.astype(unsigned), b.astype(unsigned)
 
@@ -53,14 +55,14 @@ def isclose(
     a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array, equal_nan: bool
 ) -> jax.Array:
     if is_exact(a.dtype, b.dtype):
-        return jnp.equal(*_wrapped(a, b)) & ((a < 0) == (b < 0))
+        return jnp.equal(*_as_unsigned(a, b)) & ((a < 0) == (b < 0))
     a, b = _floats(a, b, rtol.dtype)
     return ((jnp.abs(a - b) <= atol + rtol * jnp.abs(b)) & jnp.isfinite(b)) | _same(a, b, equal_nan)
 
 
 def _distance(a: jax.Array, b: jax.Array, real: Any) -> jax.Array:
     """Between integers, rounded only after the subtraction."""
-    x, y = _wrapped(a, b)
+    x, y = _as_unsigned(a, b)
     opposite = (a < 0) != (b < 0)
     a_is_larger = jnp.where(opposite, b < 0, x > y)
     larger, smaller = jnp.where(a_is_larger, x, y), jnp.where(a_is_larger, y, x)
@@ -109,11 +111,13 @@ def merge(
     indices: Sequence[jax.Array],
     shape: tuple[int, ...],
 ) -> Summary:
-    """Reduces the findings on the parts of an array of `shape`: its elements, or its shards."""
+    """Reduces the summaries of the parts of an array of `shape`: its elements, or its shards."""
     axes = tuple(range(-len(shape), 0))
 
     def largest(values: jax.Array) -> jax.Array:
-        """Errors are never negative, so their bits are in order. A collective may drop a NaN."""
+        """Errors are never negative, so they sort as their bits do, with NaN on top. A maximum of
+        floats across devices might drop a NaN.
+        """
         bits = jax.lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
         return jax.lax.bitcast_convert_type(jnp.max(bits, axes, initial=0), values.dtype)
 
@@ -134,6 +138,7 @@ def merge(
             index_by_axis.insert(0, (first % length).astype(jnp.uint32))
             first //= length
         count = count.astype(jnp.uint32)
-    # No empty operand: XLA loses custom calls' attributes beside some slices of such a join.
+    # A concatenation must have no empty operand. When XLA simplifies some slices of such a one, it
+    # drops the attributes of the custom calls beside them.
     worst_index = jnp.stack(index_by_axis, -1) if shape else jnp.zeros((*first.shape, 0), "uint32")
     return Summary(count, largest(errors), largest(relative_errors), worst_index, worst)

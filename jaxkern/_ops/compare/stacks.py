@@ -1,7 +1,7 @@
 """The summaries of many pairs as one array for each field, and as each pair's own again.
 
 XLA's compile time is quadratic in a call's results, and a `Comparison` has four. So one call
-compares all the pairs and stacks what it finds, and others take the stacks apart.
+compares the pairs and stacks their summaries, and other calls, which only copy, unstack them.
 """
 
 import itertools

@@ -126,7 +126,7 @@ def test_pytrees(allclose):
 
 def test_works_on_values_that_are_being_differentiated():
     gradient = jax.grad(lambda x: jnp.where(jk.allclose(x, 2.0), x * 3, x))
-    assert (gradient(2.0), gradient(5.0)) == (3, 1)
+    assert (gradient(2.0), run("allclose", gradient, 5.0)) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_each_pair_of_values(x64, dtypes, equal_nan):
     a, b = a.astype(dtypes[0]), b.astype(dtypes[1])
     for module in (jk, jk.reference):
         op = jax.vmap(lambda a, b, module=module: module.compare(a, b, RTOL, ATOL, equal_nan))
-        found = jax.device_get(jax.jit(op)(a, b))
+        found = jax.device_get(run("compare" if module is jk else "", op, a, b))
         for row, fields in enumerate(zip(*found, strict=True)):
             assert_finds(jk.Comparison(*fields), expected(a[row], b[row], equal_nan=equal_nan))
 

@@ -10,7 +10,7 @@ RTOL, ATOL = 0.125, 0.25  # with the values of `coarse`, every step is exact in 
 
 
 def coarse(rng, shape, dtype="float32", specials=0.0):
-    """Few distinct values, so many gaps tie. A share of the floats is infinite or NaN."""
+    """Few distinct values, so many errors tie. A share of the floats is infinite or NaN."""
     dtype = jnp.dtype(dtype)
     values = rng.integers(0 if dtype.kind in "ub" else -40, 2 if dtype.kind == "b" else 41, shape)
     if dtype.kind in "iub":
