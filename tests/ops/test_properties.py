@@ -51,13 +51,13 @@ def check(data, kernel, op, reference, *args, **keywords):
     """Draws a derivative and a way to map it. Results are within a few of the coarsest rounding."""
     functions = [partial(function, **keywords) for function in (op, reference)]
     is_empty = any(a.size == 0 for a in jax.tree.leaves(args))
-    if mode := data.draw(st.sampled_from(["vjp", None, "jvp", "checkpoint"]), "derivative"):
+    if mode := data.draw(st.sampled_from(["vjp", None, "jvp", "checkpoint"]), label="derivative"):
         functions = [with_derivative(function, mode) for function in functions]
 
-    mapping = data.draw(st.sampled_from([None, "vmap", "scan"]), "mapping")
+    mapping = data.draw(st.sampled_from([None, "vmap", "scan"]), label="mapping")
     present = [i for i, a in enumerate(args) if a is not None]
     if mapping:
-        mapped = data.draw(st.sets(st.sampled_from(present), min_size=1), "mapped")
+        mapped = data.draw(st.sets(st.sampled_from(present), min_size=1), label="mapped")
         stacks = {i: np.stack([args[i], np.flip(args[i])]) for i in mapped}
 
         def over_stacks(function, stacks, *args):
