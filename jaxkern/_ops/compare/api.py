@@ -61,7 +61,7 @@ def allclose(
     pairs, _ = pair_up(Names("allclose"), a, b, tolerances)
     calls = call_by_group(kernels.allclose, pairs, tolerances, equal_nan)
     closes = [close for _, (close,) in calls]
-    if placement.disagree(closes):
+    if placement.disagree(placement.committed_shardings(closes)):
         return jnp.array(all(closes))
     return functools.reduce(jnp.logical_and, closes) if closes else jnp.array(True)
 

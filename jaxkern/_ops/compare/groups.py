@@ -43,15 +43,15 @@ def _group_of(pair: Pair, needs_f64_range: bool, devices: Hashable) -> _Group:
     )
 
 
-def _pairs_per_call(op: _Op, group: _Group, pairs: Sequence[Pair]) -> int:
+def _pairs_per_call(op: _Op, group: _Group, pairs: int, is_sharded: bool) -> int:
     """XLA's compile time and memory are quadratic in a program's buffers. Outside `jit` each call
     is a program, so a limit on its pairs makes them linear in the size of the tree.
 
     `allclose`'s kernel on one device has a single result however many the pairs. It takes them
     all, so that a mismatch in one stops the reading of the others.
     """
-    is_one_kernel = group.has_kernel and not any(map(placement.is_sharded, pairs))
-    return len(pairs) if op is kernels.allclose and is_one_kernel else handlers.PAIRS_PER_LAUNCH
+    is_one_kernel = group.has_kernel and not is_sharded
+    return pairs if op is kernels.allclose and is_one_kernel else handlers.PAIRS_PER_LAUNCH
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -76,7 +76,10 @@ def call_by_group(
     op: _Op, pairs: Sequence[Pair], tolerances: Tolerances, equal_nan: bool
 ) -> list[tuple[list[int], list[Any]]]:
     """The positions of each call's pairs, and its results. `op` is a function of `kernels`."""
-    must_move = placement.disagree([*tolerances, *(x for p in pairs for x in (p.a, p.b))])
+    values = [*tolerances, *(pair.a for pair in pairs), *(pair.b for pair in pairs)]
+    shardings = placement.committed_shardings(values)
+    is_sharded = any(sharding.num_devices > 1 for sharding in shardings)
+    must_move = placement.disagree(shardings)
     if must_move:
         tolerances = Tolerances(*map(float, tolerances))
     needs_f64_range = tolerances.overflow_f32()
@@ -98,7 +101,7 @@ def call_by_group(
     calls = []
     for group, positions in groups.items():
         members = [pairs[position] for position in positions]
-        step = _pairs_per_call(op, group, members)
+        step = _pairs_per_call(op, group, len(members), is_sharded)
         for start in range(0, len(members), step):
             part = slice(start, start + step)
             calls.append((positions[part], call(group, members[part])))

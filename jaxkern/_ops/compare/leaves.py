@@ -1,5 +1,6 @@
 """Makes arrays of two trees' leaves, and checks each pair. Every error names the path."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -80,15 +81,21 @@ def _as_arrays(
         a = _number_beside(f"{names.op}: {names.a}{keystr(path)}", a, b, tolerances)
     if isinstance(b, _Number):
         b = _number_beside(f"{names.op}: {names.b}{keystr(path)}", b, a, tolerances)
-    if a.dtype == b.dtype and jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+    if a.dtype == b.dtype and _is_key(a.dtype):
         a, b = (jax.random.key_data(keys) for keys in (a, b))
-    if not all(_holds_numbers(x.dtype) for x in (a, b)):
+    if not (_holds_numbers(a.dtype) and _holds_numbers(b.dtype)):
         raise TypeError(
             f"{names.op}: {names.both(path)} must hold numbers, got {a.dtype} and {b.dtype}"
         )
     return a, b
 
 
+@functools.cache
+def _is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+@functools.cache
 def _holds_numbers(dtype: Any) -> bool:
     if dtype in (np.longdouble, np.clongdouble):
         return False

@@ -22,13 +22,19 @@ def _devices(sharding: Any) -> Hashable:
     return None if sharding is None else frozenset(sharding.device_set)
 
 
-def disagree(values: Iterable[Any]) -> bool:
-    """Whether the values and the mesh of `jax.set_mesh` lie on more than one set of devices."""
+def committed_shardings(values: Iterable[Any]) -> set[Any]:
+    return set(map(_committed_sharding, values)) - {None}
+
+
+def disagree(shardings: set[Any]) -> bool:
+    """Whether the shardings and the mesh of `jax.set_mesh` span more than one set of devices."""
+    if not shardings:
+        return False
     try:
         current = jax.sharding.get_mesh()
     except ValueError:
         return False  # under a transformation, where JAX places the values
-    places = set(map(_devices, set(map(_committed_sharding, values)))) - {None}
+    places = set(map(_devices, shardings))
     return len(places if current.empty else places | {current}) > 1
 
 
@@ -50,11 +56,6 @@ def _anchor(pair: Pair) -> Any:
 def devices_of(pair: Pair) -> Hashable:
     """Where the pair is compared."""
     return _devices(_committed_sharding(_anchor(pair)))
-
-
-def is_sharded(pair: Pair) -> bool:
-    shardings = filter(None, map(_committed_sharding, (pair.a, pair.b)))
-    return any(sharding.num_devices > 1 for sharding in shardings)
 
 
 def bring_together(pair: Pair) -> list[Leaf]:

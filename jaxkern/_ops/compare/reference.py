@@ -1,6 +1,7 @@
 """The comparison of one pair in plain JAX. It reduces the last `rank` axes, and keeps the rest."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ def is_exact(*dtypes: Any) -> bool:
     return not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
 
 
+@functools.cache
 def is_wide(*dtypes: Any) -> bool:
     """Whether the arithmetic is f64, and not f32."""
     return any(dtype.itemsize >= (16 if dtype.kind == "c" else 8) for dtype in dtypes)

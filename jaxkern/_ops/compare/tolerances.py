@@ -67,7 +67,7 @@ class Tolerances(NamedTuple):
 
     def as_arrays(self, dtype: type[np.floating[Any]]) -> list[Any]:
         """A finite tolerance that `dtype` cannot hold becomes its largest number."""
-        largest = float(np.finfo(dtype).max)
+        largest = _F32_MAX if dtype is np.float32 else sys.float_info.max
 
         def convert(x: Tolerance) -> Any:
             if isinstance(x, float):
