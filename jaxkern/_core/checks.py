@@ -117,13 +117,13 @@ def indices(op: str, name: str, value: Any) -> jax.Array:
     low, high = jnp.iinfo(jnp.int32).min, jnp.iinfo(jnp.int32).max
 
     def saturate(leaf: Any) -> Any:
-        if isinstance(leaf, int) and not isinstance(leaf, bool):
-            return min(max(leaf, low), high)
-        dtype = getattr(leaf, "dtype", None)
-        if (
-            not jnp.issubdtype(dtype or bool, jnp.integer)
-            or (limits := jnp.iinfo(dtype)).max <= high
-        ):
+        if isinstance(leaf, bool | np.bool_ | str | bytes | bytearray | memoryview):
+            raise TypeError(f"{op}: {name} must hold integers, got {type(leaf).__name__}")
+        if isinstance(leaf, int | np.integer):  # in a list, a NumPy integer would impose its dtype
+            return min(max(int(leaf), low), high)
+        if not jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.integer):
+            return leaf
+        if (limits := jnp.iinfo(leaf.dtype)).max <= high:
             return leaf
         clip = jnp.clip if isinstance(leaf, jax.Array) else np.clip
         return clip(leaf, max(low, limits.min), high).astype(jnp.int32)

@@ -105,7 +105,7 @@ class Guide:
             max_tokens: A scalar or one for each row, the stop token counted. The masks then steer
                 each row to finish within it. A row that is not sure to is `STUCK` at once.
         """
-        slots = _indices("Guide.start", "slots", slots)
+        slots = checks.indices("Guide.start", "slots", slots)
         budgets = _budgets("Guide.start", max_tokens, slots.shape)
         return GuideState(first_rows(self._tables, slots, budgets))
 
@@ -130,7 +130,7 @@ class Guide:
         """The state after one token for each row. Rows that are done or not in `where` stay."""
         op = "Guide.advance"
         words = _words_of(op, state)
-        tokens = _per_row(op, "tokens", _indices(op, "tokens", tokens), words.shape[:-1])
+        tokens = _per_row(op, "tokens", checks.indices(op, "tokens", tokens), words.shape[:-1])
         if where is True:
             return GuideState(self._call(op, kernels.advance_in_place, words, token=tokens))
         advanced = self._call(op, kernels.advance, words, token=tokens)
@@ -149,7 +149,7 @@ class Guide:
         with placement.mesh_of(getattr(state, "_words", None)):
             words = _words_of(op, state)
             rows = words.shape[:-1]
-            slots = _per_row(op, "slots", _indices(op, "slots", slots), rows)
+            slots = _per_row(op, "slots", checks.indices(op, "slots", slots), rows)
             fresh = first_rows(self._tables, slots, _budgets(op, max_tokens, rows))
             return GuideState(placement.like(words, _select(op, where, fresh, words)))
 
@@ -177,25 +177,13 @@ def _check_static(op: str, *leaves: jax.Array) -> None:
             raise ValueError(f"{op}: the guide must have static shapes, got a leaf of {leaf.shape}")
 
 
-def _indices(op: str, name: str, value: Any) -> jax.Array:
-    """`checks.indices`, without the text and bools that JAX would read as integers."""
-
-    def checked(leaf: Any) -> Any:
-        if isinstance(leaf, (bool, np.bool_, *host_checks.TEXT_TYPES)):
-            raise TypeError(f"{op}: {name} must hold integers, got {type(leaf).__name__}")
-        # In a list, a narrow NumPy integer would impose its dtype on the others.
-        return int(leaf) if isinstance(leaf, np.integer) else leaf
-
-    return checks.indices(op, name, jax.tree.map(checked, value))
-
-
 def _per_row(op: str, name: str, value: jax.Array, rows: tuple[int, ...]) -> jax.Array:
     checks.shape(op, name, value, rows, ())
     return value if value.shape == rows else jnp.broadcast_to(value, rows)
 
 
 def _budgets(op: str, max_tokens: ArrayLike | None, rows: tuple[int, ...]) -> jax.Array:
-    budgets = _indices(op, "max_tokens", NO_BUDGET if max_tokens is None else max_tokens)
+    budgets = checks.indices(op, "max_tokens", NO_BUDGET if max_tokens is None else max_tokens)
     return _per_row(op, "max_tokens", budgets, rows)
 
 
