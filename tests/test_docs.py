@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxkern as jk
+from scripts import write_api_reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,6 +28,11 @@ PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))]
 def test_the_readme_generates_valid_json(capsys):
     run_examples("README.md")
     assert isinstance(json.loads(capsys.readouterr().out)["age"], int)
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    page = write_api_reference.PAGE.read_text("utf-8")
+    assert page == write_api_reference.render(), "run `python -m scripts.write_api_reference`"
 
 
 def test_every_op_has_an_example():

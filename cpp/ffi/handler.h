@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include "cpu/workers.h"
@@ -42,10 +43,6 @@ void Run(Context pool, const Params& params) {
 }
 #endif
 
-inline auto Bind() {
-  return ffi::Ffi::Bind().Ctx<BoundContext>().Attr<std::string_view>("version");
-}
-
 // Runs the kernel whose parameters `describe` makes of the call. An exception that reached XLA
 // would end the process.
 template <auto describe>
@@ -61,17 +58,60 @@ constexpr auto kHandler =
   return ffi::Error::Success();
 };
 
-inline bool Register(const char* target, XLA_FFI_Handler* handler) {
-  return Handlers().emplace(target, reinterpret_cast<void*>(handler)).second;
+template <typename... Parameters>
+struct Signature {};
+
+template <typename Params, typename... Parameters>
+Signature<Parameters...> SignatureOf(Params (*)(Parameters...));
+
+// Tells XLA what each parameter of `describe` is. One that is not a buffer is an attribute, and
+// takes the next of `names`.
+template <auto describe>
+auto BindParameters(auto&& binding, Signature<>) {
+  return std::move(binding).To(kHandler<describe>, kTraits).release();
 }
 
-// Defines the custom call "jaxkern_<name>". `binding` starts with Bind(), and `describe` takes
-// what it binds and returns the kernel's parameters.
-#define JAXKERN_HANDLER(name, describe, binding)                                             \
-  XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(name##_handler, kHandler<describe>, (binding), \
-                                              kTraits);                                      \
-  [[maybe_unused]] const bool name##_registered =                                            \
-      Register("jaxkern_" #name, ForThisVersion<name##_handler>)
+template <auto describe, typename First, typename... Rest>
+auto BindParameters(auto&& binding, Signature<First, Rest...>, auto... names) {
+  const auto bind_rest = [](auto&& binding, auto... names) {
+    return BindParameters<describe>(binding, Signature<Rest...>{}, names...);
+  };
+  if constexpr (std::is_same_v<First, Buffer>) {
+    return bind_rest(std::move(binding).template Arg<Buffer>(), names...);
+  } else if constexpr (std::is_same_v<First, Output>) {
+    return bind_rest(std::move(binding).template Ret<Buffer>(), names...);
+  } else if constexpr (std::is_same_v<First, ffi::RemainingArgs>) {
+    return bind_rest(std::move(binding).RemainingArgs(), names...);
+  } else if constexpr (std::is_same_v<First, ffi::RemainingRets>) {
+    return bind_rest(std::move(binding).RemainingRets(), names...);
+  } else {
+    static_assert(sizeof...(names) > 0, "JAXKERN_HANDLER needs a name for each attribute");
+    return [&](const char* name, auto... others) {
+      return bind_rest(std::move(binding).template Attr<First>(name), others...);
+    }(names...);
+  }
+}
+
+template <auto describe>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame, auto... attribute_names) {
+  static auto* const handler = BindParameters<describe>(
+      ffi::Ffi::Bind().Ctx<BoundContext>().template Attr<std::string_view>("version"),
+      decltype(SignatureOf(describe)){}, attribute_names...);
+  return handler->Call(frame);
+}
+
+template <XLA_FFI_Handler* handler>
+bool Register(const char* target) {
+  return Handlers().emplace(target, reinterpret_cast<void*>(ForThisVersion<handler>)).second;
+}
+
+// Defines the custom call "jaxkern_<name>". `describe` takes the call's operands, its results and
+// its attributes, and returns the kernel's parameters. The attributes' names follow it, in order.
+#define JAXKERN_HANDLER(name, describe, ...)                   \
+  XLA_FFI_Error* name##_handler(XLA_FFI_CallFrame* frame) {    \
+    return Handle<describe>(frame __VA_OPT__(, ) __VA_ARGS__); \
+  }                                                            \
+  [[maybe_unused]] const bool name##_registered = Register<name##_handler>("jaxkern_" #name)
 
 inline DType TypeOf(Buffer buffer) {
   switch (buffer.element_type()) {

@@ -148,6 +148,7 @@ class Grammar:
         return _table.accepts(self._automaton.table, text)
 
     def __add__(self, other: Grammar) -> Grammar:
+        """`a + b`: a text of `a`, and then a text of `b`."""
         if not isinstance(other, Grammar):
             return NotImplemented
         with metered("a + b"):
@@ -159,6 +160,7 @@ class Grammar:
             return self._compile(nfa)
 
     def __or__(self, other: Grammar) -> Grammar:
+        """`a | b`: a text of either."""
         if not isinstance(other, Grammar):
             return NotImplemented
         with metered("a | b"):

@@ -13,13 +13,7 @@ AddParams DescribeAdd(Buffer x, Buffer residual, Output sum, double x_scale,
   };
 }
 
-JAXKERN_HANDLER(residual_add, DescribeAdd,
-                Bind()
-                    .Arg<Buffer>()  // x
-                    .Arg<Buffer>()  // residual
-                    .Ret<Buffer>()  // sum
-                    .Attr<double>("x_scale")
-                    .Attr<double>("residual_scale"));
+JAXKERN_HANDLER(residual_add, DescribeAdd, "x_scale", "residual_scale");
 
 }  // namespace
 }  // namespace jaxkern

@@ -15,11 +15,7 @@ ApplyBitmaskParams DescribeApplyBitmask(Buffer logits, Buffer bitmask, Output ma
   };
 }
 
-JAXKERN_HANDLER(apply_token_bitmask, DescribeApplyBitmask,
-                Bind()
-                    .Arg<Buffer>()    // logits
-                    .Arg<Buffer>()    // bitmask
-                    .Ret<Buffer>());  // masked logits
+JAXKERN_HANDLER(apply_token_bitmask, DescribeApplyBitmask);
 
 }  // namespace
 }  // namespace jaxkern

@@ -175,24 +175,20 @@ UnstackParams DescribeUnstack(ffi::RemainingArgs operands, ffi::RemainingRets re
   return params;
 }
 
-auto BindPairs() { return Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("ranks"); }
-
-auto BindComparison() { return BindPairs().Attr<int64_t>("partials_rank").Attr<bool>("equal_nan"); }
-
-JAXKERN_HANDLER(allclose, DescribeAllclose, BindComparison());
-JAXKERN_HANDLER(compare_unstack, DescribeUnstack, BindPairs().Attr<std::string_view>("fields"));
-XLA_FFI_DEFINE_HANDLER_EXPLICIT_WITH_TRAITS(compare_handler, kHandler<DescribeCompare>,
-                                            (BindComparison()), kTraits);
+JAXKERN_HANDLER(allclose, DescribeAllclose, "ranks", "partials_rank", "equal_nan");
+JAXKERN_HANDLER(compare_unstack, DescribeUnstack, "ranks", "fields");
 
 // A program that exports `compare` allows the one custom call `jaxkern_compare`. So in an export
 // the unstacking has that name too, and is recognised by its attribute `fields`.
-XLA_FFI_Error* ForwardExportedUnstack(XLA_FFI_CallFrame* frame) {
-  const bool is_unstack = frame->args.size > 0 && ffi::Dictionary(&frame->attrs).contains("fields");
-  return is_unstack ? compare_unstack_handler(frame) : compare_handler(frame);
+XLA_FFI_Error* CompareOrExportedUnstack(XLA_FFI_CallFrame* frame) {
+  if (frame->args.size > 0 && ffi::Dictionary(&frame->attrs).contains("fields")) {
+    return compare_unstack_handler(frame);
+  }
+  return Handle<DescribeCompare>(frame, "ranks", "partials_rank", "equal_nan");
 }
 
 [[maybe_unused]] const bool compare_registered =
-    Register("jaxkern_compare", ForThisVersion<ForwardExportedUnstack>);
+    Register<CompareOrExportedUnstack>("jaxkern_compare");
 
 }  // namespace
 }  // namespace jaxkern

@@ -52,26 +52,8 @@ AdvanceParams DescribeAdvance(Buffer rows, Buffer tables, Buffer masks, Buffer o
           Data<uint32_t>(tokens), Data<Row>(*advanced)};
 }
 
-auto BindOperands() {
-  return Bind()
-      .Arg<Buffer>()   // rows
-      .Arg<Buffer>()   // tables
-      .Arg<Buffer>()   // masks
-      .Arg<Buffer>()   // offsets
-      .Arg<Buffer>()   // text
-      .Arg<Buffer>()   // buckets
-      .Arg<Buffer>();  // entries
-}
-
-JAXKERN_HANDLER(guide_bitmask, DescribeBitmask,
-                BindOperands()
-                    .Ret<Buffer>()    // bitmask
-                    .Ret<Buffer>()    // run counts
-                    .Ret<Buffer>());  // runs
-JAXKERN_HANDLER(guide_advance, DescribeAdvance,
-                BindOperands()
-                    .Arg<Buffer>()    // tokens
-                    .Ret<Buffer>());  // advanced rows
+JAXKERN_HANDLER(guide_bitmask, DescribeBitmask);
+JAXKERN_HANDLER(guide_advance, DescribeAdvance);
 
 }  // namespace
 }  // namespace jaxkern::guide

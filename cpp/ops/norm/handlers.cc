@@ -26,18 +26,6 @@ DType FirstType(Buffer first, auto... others) {
   return TypeOf(first);
 }
 
-template <typename Binding>
-auto WithOptions(Binding binding) {
-  return std::move(binding)
-      .template Attr<double>("x_scale")
-      .template Attr<double>("residual_scale")
-      .template Attr<double>("eps")
-      .template Attr<double>("weight_offset")
-      .template Attr<double>("out_scale")
-      .template Attr<bool>("center")
-      .template Attr<int64_t>("round_to");
-}
-
 NormParams DescribeNorm(Buffer x, Buffer residual, Buffer weight, Buffer bias, Output y, Output sum,
                         Output statistics, double x_scale, double residual_scale, double eps,
                         double weight_offset, double out_scale, bool center, int64_t round_to) {
@@ -57,15 +45,8 @@ NormParams DescribeNorm(Buffer x, Buffer residual, Buffer weight, Buffer bias, O
   };
 }
 
-JAXKERN_HANDLER(norm, DescribeNorm,
-                WithOptions(Bind()
-                                .Arg<Buffer>()     // x
-                                .Arg<Buffer>()     // residual
-                                .Arg<Buffer>()     // weight
-                                .Arg<Buffer>()     // bias
-                                .Ret<Buffer>()     // y
-                                .Ret<Buffer>()     // sum
-                                .Ret<Buffer>()));  // statistics
+JAXKERN_HANDLER(norm, DescribeNorm, "x_scale", "residual_scale", "eps", "weight_offset",
+                "out_scale", "center", "round_to");
 
 // With no gradients to sum, the workspace is empty, but its leading axes still count the parts.
 ParameterGradients DescribeGradients(Buffer weight, Buffer dweight, Buffer dbias,
@@ -113,19 +94,8 @@ NormBackwardParams DescribeBackward(Buffer sum, Buffer statistics, Buffer weight
   };
 }
 
-JAXKERN_HANDLER(norm_backward, DescribeBackward,
-                WithOptions(Bind()
-                                .Arg<Buffer>()   // sum
-                                .Arg<Buffer>()   // statistics
-                                .Arg<Buffer>()   // weight
-                                .Arg<Buffer>()   // dy
-                                .Arg<Buffer>()   // dsum
-                                .Ret<Buffer>()   // dx
-                                .Ret<Buffer>()   // dresidual
-                                .Ret<Buffer>()   // dweight
-                                .Ret<Buffer>()   // dbias
-                                .Ret<Buffer>())  // workspace
-                    .Attr<int64_t>("group_rows"));
+JAXKERN_HANDLER(norm_backward, DescribeBackward, "x_scale", "residual_scale", "eps",
+                "weight_offset", "out_scale", "center", "round_to", "group_rows");
 
 }  // namespace
 }  // namespace jaxkern

@@ -30,21 +30,7 @@ SampleParams DescribeSample(Buffer logits, Buffer bitmask, Buffer keys, Buffer s
   };
 }
 
-JAXKERN_HANDLER(sample, DescribeSample,
-                Bind()
-                    .Arg<Buffer>()  // logits
-                    .Arg<Buffer>()  // bitmask
-                    .Arg<Buffer>()  // keys
-                    .Arg<Buffer>()  // split indices
-                    .Arg<Buffer>()  // temperature
-                    .Arg<Buffer>()  // top_k
-                    .Arg<Buffer>()  // top_p
-                    .Arg<Buffer>()  // min_p
-                    .Ret<Buffer>()  // tokens
-                    .Ret<Buffer>()  // logprobs
-                    .Ret<Buffer>()  // distributions
-                    .Ret<Buffer>()  // summaries
-                    .Attr<bool>("filtered"));
+JAXKERN_HANDLER(sample, DescribeSample, "filtered");
 
 }  // namespace
 }  // namespace jaxkern

@@ -30,23 +30,9 @@ MergeParams DescribeMerge(Buffer hidden, Buffer embeddings, Buffer mask, Buffer 
           Data<int32_t>(*positions), static_cast<uint64_t>(nan_bytes)};
 }
 
-JAXKERN_HANDLER(splice, DescribeSplice,
-                Bind()
-                    .Arg<Buffer>()    // hidden
-                    .Arg<Buffer>()    // embeddings
-                    .Arg<Buffer>()    // start
-                    .Ret<Buffer>());  // result
+JAXKERN_HANDLER(splice, DescribeSplice);
 
-JAXKERN_HANDLER(merge_embeddings, DescribeMerge,
-                Bind()
-                    .Arg<Buffer>()  // hidden
-                    .Arg<Buffer>()  // embeddings
-                    .Arg<Buffer>()  // mask
-                    .Arg<Buffer>()  // offset
-                    .Ret<Buffer>()  // result
-                    .Ret<Buffer>()  // workspace
-                    .Attr<int64_t>("token_rank")
-                    .Attr<int64_t>("nan_bytes"));
+JAXKERN_HANDLER(merge_embeddings, DescribeMerge, "token_rank", "nan_bytes");
 
 }  // namespace
 }  // namespace jaxkern
