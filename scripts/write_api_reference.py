@@ -3,7 +3,6 @@
 Usage: python -m scripts.write_api_reference
 """
 
-import enum
 import inspect
 import re
 import textwrap
@@ -55,9 +54,7 @@ def _describe(name: str, value: Any, level: int) -> Iterator[str]:
     if inspect.isroutine(value) or (inspect.isclass(value) and _is_built_by_users(value)):
         yield _signature(name, value)
     yield _as_markdown(value.__doc__)
-    if isinstance(value, enum.EnumType):
-        yield "\n".join(f"- `{member.name}` = {member.value}" for member in value)
-    elif inspect.isclass(value):
+    if inspect.isclass(value):
         for attribute in _own_members(value):
             yield from _describe(
                 f"{value.__name__}.{attribute}", getattr(value, attribute), level + 1

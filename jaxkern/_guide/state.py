@@ -14,12 +14,20 @@ from jaxkern.grammar import _table
 
 
 class Status(enum.IntEnum):
-    """The values of `GuideState.status`."""
+    """The values of `GuideState.status`.
+
+    Attributes:
+        RUNNING: The row is under way.
+        FINISHED: It took a stop token where its text was complete.
+        REJECTED: It took a token that was not allowed, or its slot is missing or holds another
+            grammar than the one that it started on.
+        STUCK: No text of its grammar is sure to fit in its `max_tokens`.
+    """
 
     RUNNING = 0
-    FINISHED = 1  # It took a stop token where its text was complete.
-    REJECTED = 2  # It took a token that was not allowed, or its slot does not hold its grammar.
-    STUCK = 3  # No text of its grammar is sure to fit in its `max_tokens`.
+    FINISHED = 1
+    REJECTED = 2
+    STUCK = 3
 
 
 @versioned_pickles

@@ -94,6 +94,7 @@ class Vocabulary:
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end a row."""
         return self._stop_tokens
 
     @property

@@ -59,11 +59,10 @@ class Tolerances(NamedTuple):
             return True
         if not _F32_SMALLEST_NORMAL <= abs(number) <= _F32_MAX:
             return False
-        rounded = np.float32(float(number))
-        if abs(float(rounded) - number) <= _NEGLIGIBLE_SHARE * self._known_bound(abs(number)):
-            return True
-        # 0.1 beside an f32 array means the f32 that prints as 0.1: no digit of it is lost.
-        return isinstance(number, float) and float(str(rounded)) == number
+        if isinstance(number, float):
+            return True  # as in NumPy and JAX, 0.1 beside an f32 array means the f32 0.1
+        error = abs(int(np.float32(float(number))) - number)
+        return error <= _NEGLIGIBLE_SHARE * self._known_bound(abs(number))
 
     def as_arrays(self, dtype: type[np.floating[Any]]) -> list[Any]:
         """A finite tolerance that `dtype` cannot hold becomes its largest number."""
