@@ -82,10 +82,8 @@ JAXKERN_HD T Min(T a, T b) {
   return a < b ? a : b;
 }
 
-// Reads a record in one load, through L1. This must not be `__ldg`, and no operand may be declared
-// `const __restrict__`: both give `ld.global.nc`, which `griddepcontrol.wait` does not order. With
-// programmatic dependent launch, it could then read what the previous kernel is still writing.
-// A plain dereference is correct too, but makes the kernel that walks tokens spill registers.
+// Reads a record in one non-coherent load. `griddepcontrol.wait` does not order those, so a kernel
+// that calls this must not start before its operands are complete: see cuda/guide.cu.
 template <typename T>
 JAXKERN_HD T Load(const void* from) {
   T value;
@@ -93,7 +91,7 @@ JAXKERN_HD T Load(const void* from) {
   using Bits = std::conditional_t<sizeof(T) == 16, uint4,
                                   std::conditional_t<sizeof(T) == 8, uint2, uint32_t>>;
   static_assert(sizeof(Bits) == sizeof(T));
-  const Bits bits = __ldca(static_cast<const Bits*>(from));
+  const Bits bits = __ldg(static_cast<const Bits*>(from));
   from = &bits;
 #endif
   memcpy(&value, from, sizeof(T));

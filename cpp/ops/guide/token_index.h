@@ -12,7 +12,7 @@ constexpr uint32_t kStopMask = 0, kVocabularyMask = 1, kPlainMasks = 2;
 // space and then b.
 constexpr uint32_t kSpaceBuckets = 256;
 constexpr uint32_t kByteBuckets = 512;
-// TokenIndex that are not plain are listed again, by whether they might be valid inside a JSON
+// Tokens that are not plain are listed again, by whether they might be valid inside a JSON
 // string.
 constexpr uint32_t kInStringBucket = kByteBuckets, kNotInStringBucket = kByteBuckets + 1;
 constexpr uint32_t kBuckets = kNotInStringBucket + 1;

@@ -7,6 +7,10 @@ namespace {
 // One row may have a thousand times as many tokens to walk as the next. To balance that load, a
 // mask takes two kernels. PlanMasks writes the precomputed bits and lists each row's runs of tokens
 // to walk. WalkRuns then spreads the runs of all rows over the device.
+//
+// Operands are read by non-coherent loads, which the compiler may move above GridDependencyWait. So
+// only WalkRuns is a programmatic dependent launch. Its operands were complete before PlanMasks
+// began, and it reads what PlanMasks wrote by ordinary loads.
 constexpr uint32_t kPlanThreads = (kBuckets + kWarpSize - 1) / kWarpSize * kWarpSize;
 constexpr uint32_t kPlanWords = 4 * kPlanThreads;
 constexpr uint32_t kWalkThreads = 256;
@@ -84,7 +88,6 @@ __device__ void WritePrecomputedWords(const BitmaskParams& params, int64_t row,
 __global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
     PlanMasks(BitmaskParams params) {
   Frame scratch[kMaxDepth];
-  GridDependencyWait();
   LaunchDependents();
   const int64_t row = blockIdx.x;
   const Matcher matcher(params.in, row, scratch);
@@ -132,7 +135,6 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
 // A warp copies a row, unless it is updated in place, and then its first lane walks the token.
 __global__ void __launch_bounds__(kWarpSize) AdvanceRows(AdvanceParams params) {
   __shared__ Frame scratch[kMaxDepth];
-  GridDependencyWait();
   const int64_t row = blockIdx.x;
   const uint32_t token = params.tokens[row];
   const Matcher matcher(params.in, row, scratch);
@@ -160,8 +162,7 @@ unsigned RowBlocks(const Operands& in) {
 
 void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
   const dim3 plan(RowBlocks(params.in), 1 + CeilDiv(params.in.sizes.mask_words, kPlanWords));
-  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads, .dependent_launch = true}, stream,
-         params);
+  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads}, stream, params);
   const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
   const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
   Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .dependent_launch = true}, stream,
@@ -169,9 +170,7 @@ void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
 }
 
 void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
-  Launch(AdvanceRows,
-         {.blocks = RowBlocks(params.in), .threads = kWarpSize, .dependent_launch = true}, stream,
-         params);
+  Launch(AdvanceRows, {.blocks = RowBlocks(params.in), .threads = kWarpSize}, stream, params);
 }
 
 }  // namespace jaxkern::guide
