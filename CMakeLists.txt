@@ -60,6 +60,25 @@ target_include_directories(cpu_kernels PRIVATE cpp)
 target_compile_options(cpu_kernels PRIVATE -Wall -Wextra -fno-stack-protector -ffunction-sections)
 # These let loops with selects and square roots vectorise. None changes a result.
 target_compile_options(cpu_kernels PUBLIC -fopenmp-simd -fno-math-errno -fno-trapping-math)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  target_compile_options(cpu_kernels PRIVATE
+    # Only code that is inlined gets AVX: see cpp/cpu/vectorized.h. Calls that clang takes to be
+    # rare or frequent have limits of their own.
+    "SHELL:-mllvm -inline-threshold=1000000"
+    "SHELL:-mllvm -inline-cold-callsite-threshold=1000000"
+    "SHELL:-mllvm -locally-hot-callsite-threshold=1000000"
+    # Otherwise clang unrolls a chunk's loop into scalar code before its vectoriser sees it. Once
+    # vectorised, the loop has at most 8 iterations, and is unrolled then.
+    "SHELL:-mllvm -unroll-full-max-count=8"
+    # Otherwise clang 19 spills vectors unaligned, and one that straddles a page halves the speed.
+    -fno-omit-frame-pointer
+    # GCC's default. Sums of products then round as they do there.
+    -ffp-contract=fast
+    # Some `omp simd` loops cannot be vectorised with the baseline's instructions.
+    -Wno-pass-failed
+    # `&` and `|` on bools are meant: they leave no branch.
+    PUBLIC -Wno-bitwise-instead-of-logical)
+endif()
 
 add_native_module(_cpu cpp/ffi/module_cpu.cc)
 target_link_libraries(_cpu PRIVATE cpu_kernels)

@@ -11,6 +11,14 @@
 
 #include "ffi/dtype.h"
 
+// Clang loses what `omp simd` promises about the memory that a lambda reads, and would test every
+// chunk for overlap. GCC needs no such hint, and with it runs the f32 norms a tenth slower.
+#ifdef __clang__
+#define JAXKERN_RESTRICT __restrict
+#else
+#define JAXKERN_RESTRICT
+#endif
+
 namespace jaxkern {
 
 constexpr int kChunk = 32;
@@ -83,11 +91,26 @@ void CopyFirst(const T* from, int size, T* to) {
   }
 }
 
+template <typename T, typename F>
+void StoreWholeChunk(T* JAXKERN_RESTRICT to, const F& value) {
+#pragma omp simd
+  for (int i = 0; i < kPairs; ++i) {
+    const Arithmetic<T> even = value(i), odd = value(i + kPairs);
+    if constexpr (sizeof(T) == 2) {
+      reinterpret_cast<Pair*>(to)[i] =
+          NarrowHigh<T>(even) >> 16 | (NarrowHigh<T>(odd) & 0xffff0000);
+    } else {
+      to[2 * i] = even;
+      to[2 * i + 1] = odd;
+    }
+  }
+}
+
 }  // namespace internal
 
 // Widens `size` elements into a whole chunk, padded with zeros.
 template <typename T>
-void LoadChunk(const T* from, int size, Arithmetic<T>* wide) {
+void LoadChunk(const T* from, int size, Arithmetic<T>* JAXKERN_RESTRICT wide) {
   T padded[kChunk];
   if (size < kChunk) {
     memset(padded, 0, sizeof(padded));
@@ -108,21 +131,11 @@ void LoadChunk(const T* from, int size, Arithmetic<T>* wide) {
 }
 
 // Narrows value(0) to value(kChunk - 1), the lanes of a widened chunk, and stores `size` elements.
+// `value` must not read `to`.
 template <typename T, typename F>
 void StoreChunk(T* to, int size, const F& value) {
   T whole[kChunk];
-  T* target = size < kChunk ? whole : to;
-#pragma omp simd
-  for (int i = 0; i < kPairs; ++i) {
-    const Arithmetic<T> even = value(i), odd = value(i + kPairs);
-    if constexpr (sizeof(T) == 2) {
-      reinterpret_cast<internal::Pair*>(target)[i] =
-          internal::NarrowHigh<T>(even) >> 16 | (internal::NarrowHigh<T>(odd) & 0xffff0000);
-    } else {
-      target[2 * i] = even;
-      target[2 * i + 1] = odd;
-    }
-  }
+  internal::StoreWholeChunk(size < kChunk ? whole : to, value);
   if (size < kChunk) internal::CopyFirst(whole, size, to);
 }
 

@@ -1,4 +1,13 @@
 // Run-time dispatch between AVX-512, AVX2 and the baseline instruction set.
+//
+// A kernel's body is compiled once for each, by being inlined into a function that has the target
+// attribute. GCC's `flatten` inlines every call below it. Clang's inlines only one level, so
+// CMakeLists.txt lifts its limits on inlining.
+//
+// A function that is not inlined is compiled for the baseline alone. That happens if it is
+// recursive, or is [[gnu::noinline]] and does not call Vectorized itself. Clang also refuses to
+// inline a function that passes a small struct of floats by value to a noinline one, so pass that
+// by reference. scripts/check_vector_code.py finds all three.
 #pragma once
 
 namespace jaxkern {
@@ -20,7 +29,7 @@ template <typename F>
 
 }  // namespace internal
 
-// Runs `body`, with all that it calls, as compiled for this processor's widest vectors.
+// Runs `body`, and all that it calls, with this processor's widest vectors. ParallelFor calls it.
 template <typename F>
 void Vectorized(const F& body) {
 #ifdef __x86_64__

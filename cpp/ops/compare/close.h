@@ -77,7 +77,7 @@ struct Tolerance {
     constexpr A kLargest = std::numeric_limits<A>::max();  // non-finite mismatches stay above it
     const bool finite = IsFinite(a) & IsFinite(b);
     const A error = Same(a, b) ? 0 : std::abs(a - b);
-    const A relative = Quotient(error, finite & (error > 0) ? std::abs(b) : 1);
+    const A relative = Quotient(error, (finite & (error > 0)) ? std::abs(b) : 1);
     const A excess = Excess(error, b);
     const A finite_excess = excess < kLargest ? excess : kLargest;
     const A infinite_excess = IsClose(a, b) ? -kInfinity<A> : kInfinity<A>;

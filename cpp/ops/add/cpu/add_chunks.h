@@ -9,7 +9,7 @@ namespace jaxkern {
 template <typename X, typename S>
 void AddChunks(const X* x, Arithmetic<S> x_scale, const S* residual, Arithmetic<S> residual_scale,
                int size, S* sum) {
-  Arithmetic<S> xs[kChunk], residuals[kChunk];
+  alignas(kCacheLine) Arithmetic<S> xs[kChunk], residuals[kChunk];
   LoadChunk(x, size, xs);
   LoadChunk(residual, size, residuals);
   StoreChunk(sum, size, [&](int64_t lane) {

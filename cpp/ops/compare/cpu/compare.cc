@@ -129,9 +129,7 @@ void MergeValues(const Tolerance<A> tolerance, const Value* a, const Value* b, c
     error = std::max(error, BitCast<ErrorBits<A>>(errors[i]));
     relative = std::max(relative, BitCast<ErrorBits<A>>(relatives[i]));
   }
-  A excess = -kInfinity<A>;
-#pragma omp simd reduction(max : excess)
-  for (int i = 0; i < count; ++i) excess = excesses[i] > excess ? excesses[i] : excess;
+  const A excess = Largest(excesses, count);
   const bool is_worse = excess > summary.largest.excess;
   const int64_t at = is_worse ? std::find(excesses, excesses + count, excess) - excesses : 0;
   summary.Merge({CountMismatches(tolerance, a, b, count),
@@ -140,7 +138,7 @@ void MergeValues(const Tolerance<A> tolerance, const Value* a, const Value* b, c
 }
 
 template <typename A>
-[[gnu::noinline]] void MergeBlock(const Tolerance<A> tolerance, const Block& block,
+[[gnu::noinline]] void MergeBlock(const Tolerance<A>& tolerance, const Block& block,
                                   Summary<A>& summary) {
   Vectorized([&] {
     VisitValues<A>(

@@ -16,7 +16,7 @@ constexpr int kComparedBlock = 1024;
 template <typename X, typename Y, typename F>
 void ForEachChunkPair(const X* a, const Y* b, const F visit) {
   ForEachChunk(kComparedBlock, [=](int64_t at, int size) {
-    Arithmetic<X> as[kChunk], bs[kChunk];
+    alignas(kCacheLine) Arithmetic<X> as[kChunk], bs[kChunk];
     Prefetch(a + at), Prefetch(b + at);
     LoadChunk(a + at, size, as);
     LoadChunk(b + at, size, bs);
@@ -24,12 +24,46 @@ void ForEachChunkPair(const X* a, const Y* b, const F visit) {
   });
 }
 
+// Calls body(lane, i) on each lane of a chunk, where i < kPairs is the index of its accumulators.
+// With separate accumulators for all 32 lanes, AVX2 would run out of registers.
+template <typename F>
+void AccumulateLanes(const F& body) {
+#pragma omp simd
+  for (int i = 0; i < kPairs; ++i) body(i, i), body(i + kPairs, i);
+}
+
+// AVX2 can compare 64-bit integers only as signed ones.
+template <typename A>
+using SignedBits = std::make_signed_t<ErrorBits<A>>;
+
+// The largest of `count` values, none of which is NaN. Clang does not vectorise a maximum of
+// floats, so this takes it of integers that sort in the same order.
+template <typename A>
+A Largest(const A* values, int count) {
+  using Bits = SignedBits<A>;
+  const auto flip = [](Bits bits) {  // it is its own inverse
+    return bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
+  };
+  Bits largest = flip(BitCast<Bits>(-kInfinity<A>));
+#pragma omp simd reduction(max : largest)
+  for (int i = 0; i < count; ++i) {
+    const Bits key = flip(BitCast<Bits>(values[i]));
+    largest = key > largest ? key : largest;
+  }
+  return BitCast<A>(flip(largest));
+}
+
 template <typename A, typename X, typename Y>
 bool DenseBlockIsClose(const Tolerance<A> tolerance, const X* a, const Y* b) {
-  ErrorBits<A> mismatches[kChunk] = {};
-  ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
-    ForEachLane(0, [&](int lane) { mismatches[lane] += !tolerance.IsClose(as[lane], bs[lane]); });
-  });
+  alignas(kCacheLine) ErrorBits<A> mismatches[kChunk] = {};
+  const auto count = [&](bool equal_nan) {
+    const Tolerance<A> fixed{tolerance.rtol, tolerance.atol, equal_nan};
+    ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
+      ForEachLane(0, [&](int lane) { mismatches[lane] += !fixed.IsClose(as[lane], bs[lane]); });
+    });
+  };
+  // With a constant `equal_nan` the loop is shorter, much so for f64 under clang.
+  tolerance.equal_nan ? count(true) : count(false);
   ErrorBits<A> total = 0;
   for (int lane = 0; lane < kChunk; ++lane) total += mismatches[lane];
   return total == 0;
@@ -40,39 +74,38 @@ bool DenseBlockIsClose(const Tolerance<A> tolerance, const X* a, const Y* b) {
 template <typename A, typename X, typename Y>
 std::optional<Summary<A>> SummariseFiniteBlock(const Tolerance<A> tolerance, const X* a,
                                                const Y* b) {
-  using Bits = ErrorBits<A>;
+  using Bits = SignedBits<A>;  // an error has no sign
   constexpr A kLargest = std::numeric_limits<A>::max();
-  Bits mismatches[kChunk] = {}, errors[kChunk] = {}, relatives[kChunk] = {};
-  A excesses[kChunk];
-  std::fill_n(excesses, kChunk, -kInfinity<A>);
+  alignas(kCacheLine) Bits mismatches[kPairs] = {}, errors[kPairs] = {}, relatives[kPairs] = {};
+  alignas(kCacheLine) A excesses[kPairs];
+  std::fill_n(excesses, kPairs, -kInfinity<A>);
   ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
     // The loops are apart because GCC gives up on one that has many selects.
     const auto error = [=](int lane) { return std::abs(as[lane] - bs[lane]); };
-    ForEachLane(0, [&](int lane) {
-      mismatches[lane] += !(error(lane) <= tolerance.Allowed(bs[lane])) & (as[lane] != bs[lane]);
+    AccumulateLanes([&](int lane, int i) {
+      mismatches[i] += !(error(lane) <= tolerance.Allowed(bs[lane])) & (as[lane] != bs[lane]);
     });
-    ForEachLane(0, [&](int lane) {
+    AccumulateLanes([&](int lane, int i) {
       const A relative = error(lane) / (error(lane) > 0 ? std::abs(bs[lane]) : 1);
-      errors[lane] = std::max(Bits{errors[lane]}, BitCast<Bits>(error(lane)));
-      relatives[lane] = std::max(Bits{relatives[lane]}, BitCast<Bits>(relative));
+      errors[i] = std::max(Bits{errors[i]}, BitCast<Bits>(error(lane)));
+      relatives[i] = std::max(Bits{relatives[i]}, BitCast<Bits>(relative));
     });
-    ForEachLane(0, [&](int lane) {
+    AccumulateLanes([&](int lane, int i) {
       const A unbounded = tolerance.Excess(error(lane), bs[lane]);
       const A excess = unbounded < kLargest ? unbounded : kLargest;
-      excesses[lane] = excess > excesses[lane] ? excess : excesses[lane];
+      excesses[i] = excess > excesses[i] ? excess : excesses[i];
     });
   });
 
   Bits count = 0, error = 0, relative = 0;
-  A excess = -kInfinity<A>;
-#pragma omp simd reduction(+ : count) reduction(max : error, relative, excess)
-  for (int lane = 0; lane < kChunk; ++lane) {
-    count += mismatches[lane];
-    error = errors[lane] > error ? errors[lane] : error;
-    relative = relatives[lane] > relative ? relatives[lane] : relative;
-    excess = excesses[lane] > excess ? excesses[lane] : excess;
+#pragma omp simd reduction(+ : count) reduction(max : error, relative)
+  for (int i = 0; i < kPairs; ++i) {
+    count += mismatches[i];
+    error = errors[i] > error ? errors[i] : error;
+    relative = relatives[i] > relative ? relatives[i] : relative;
   }
   if (!IsFinite(BitCast<A>(error))) return std::nullopt;
+  const A excess = Largest(excesses, kPairs);
   return {{static_cast<int64_t>(count), 0, {BitCast<A>(error), BitCast<A>(relative), excess}}};
 }
 

@@ -55,7 +55,7 @@ void StoreWideRow(const NormParams& params, int64_t row, const F normalised) {
   const A offset = params.options.weight_offset;
   static constexpr T kZeros[kChunk] = {};
   ForEachChunk(params.shape.width, [=](int64_t at, int size) {
-    A weights[kChunk], biases[kChunk];
+    alignas(kCacheLine) A weights[kChunk], biases[kChunk];
     LoadChunk(weight + at, size, weights);
     LoadChunk(bias ? bias + at : kZeros, size, biases);
     Prefetch(y + at);

@@ -72,7 +72,8 @@ class RowSampler {
   FoundBin FindBin(const KeyRange range, uint32_t target, const Measure measure) const {
     constexpr int kBlock = 64;
     std::array<uint32_t, kBins> bins{};
-    for (size_t first = 0; first < logits_.size(); first += kBlock) {
+    const uint32_t size = logits_.size();
+    for (uint32_t first = 0; first < size; first += kBlock) {
       if (KeyOf(maxima_[first / kSegmentSize]) < range.low) continue;
       const float* block = &logits_[first];
       int inside = 0;

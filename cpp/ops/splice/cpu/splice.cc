@@ -8,6 +8,13 @@
 namespace jaxkern {
 namespace {
 
+// Repeats the 8 bytes of `pattern`.
+void FillBytes(char* target, int64_t bytes, uint64_t pattern) {
+  int64_t at = 0;
+  for (; at + 8 <= bytes; at += 8) std::memcpy(target + at, &pattern, 8);
+  for (; at < bytes; ++at) target[at] = pattern >> at % 8 * 8;
+}
+
 template <typename Params>
 void CopyRows(const Workers& workers, const Params& params, uint64_t fill) {
   const RowCopy& copy = params.copy;
@@ -31,7 +38,7 @@ void CopyRows(const Workers& workers, const Params& params, uint64_t fill) {
       if (const char* source = copy.Source(sequence, params.Run(sequence).first_index + k)) {
         std::memcpy(target, source, copy.row_bytes);
       } else {
-        for (int64_t i = 0; i < copy.row_bytes; ++i) target[i] = fill >> i % 8 * 8;
+        FillBytes(target, copy.row_bytes, fill);
       }
     }
   });
