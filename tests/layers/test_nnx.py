@@ -188,8 +188,7 @@ def test_models_that_hold_keys_can_be_compared():
     jk.assert_close(nnx.state(swapped), nnx.state(make(0)))
     with pytest.raises(AssertionError, match=r"(?s)in 1 of 3 leaves.*'key'.*uint32\[2\]"):
         jk.assert_close(nnx.state(swapped), nnx.state(make(1)))
-    with pytest.raises(ValueError, match=r"jaxkern\.nnx\.RMSNorm and .* flax\.\S*RMSNorm"):
-        jk.assert_close(swapped, make(0))
+    jk.assert_close(swapped, make(0))
 
 
 def test_a_swapped_model_trains_to_the_originals_loss(rng):
