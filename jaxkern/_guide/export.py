@@ -34,11 +34,11 @@ def register() -> None:
 def _write_vocabulary(vocabulary: Vocabulary) -> bytes:
     # Latin-1 maps bytes to characters one to one, so JSON can hold any token.
     tokens = [None if text is None else text.decode("latin-1") for text in vocabulary.tokens]
-    fields = [tokens, vocabulary.stop_tokens, vocabulary.size]
+    fields = [tokens, vocabulary.stop_tokens, vocabulary.size, dict(vocabulary.special_tokens)]
     return add_version(zlib.compress(json.dumps(fields).encode()))
 
 
 def _read_vocabulary(stored: bytes) -> Vocabulary:
-    tokens, stop_tokens, size = json.loads(zlib.decompress(strip_version("Guide", stored)))
+    tokens, stop_tokens, size, names = json.loads(zlib.decompress(strip_version("Guide", stored)))
     texts = [None if text is None else text.encode("latin-1") for text in tokens]
-    return Vocabulary(texts, stop_tokens=stop_tokens, size=size)
+    return Vocabulary(texts, stop_tokens=stop_tokens, size=size, special_tokens=names)

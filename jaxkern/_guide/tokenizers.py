@@ -15,16 +15,17 @@ _WORDPIECE_CLEANUP = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 class Tokens(NamedTuple):
     texts: list[bytes | None]  # As each reads in the middle of a text; None for a special one.
-    stop_token: int | None
+    names: dict[str, int]  # Of the special ones.
+    stop_token: int | None = None
 
 
 def read(tokenizer: Any) -> Tokens:
     if isinstance(tokenizer, str | os.PathLike):
-        return Tokens(_from_config(_load_file, tokenizer, os.fspath(tokenizer)), None)
+        return _from_config(_load_file, tokenizer, os.fspath(tokenizer))
     if hasattr(tokenizer, "all_special_ids"):
         return _from_transformers(tokenizer)
     if hasattr(tokenizer, "to_str") or _is_compiled(tokenizer):
-        return Tokens(_from_config(_describe, tokenizer, "the tokenizer"), None)
+        return _from_config(_describe, tokenizer, "the tokenizer")
     if hasattr(tokenizer, "decode_single_token_bytes"):
         return _from_tiktoken(tokenizer)
     if hasattr(tokenizer, "id_to_piece"):
@@ -37,7 +38,7 @@ def read(tokenizer: Any) -> Tokens:
 
 def _from_transformers(tokenizer: Any) -> Tokens:
     if hasattr(tokenizer, "backend_tokenizer"):
-        texts = _from_config(_describe, tokenizer.backend_tokenizer, "the tokenizer")
+        texts, names, _ = _from_config(_describe, tokenizer.backend_tokenizer, "the tokenizer")
     elif hasattr(tokenizer, "sp_model"):
         # The wrapper may number the pieces differently from its model.
         by_piece = _from_sentencepiece(tokenizer.sp_model).texts
@@ -47,6 +48,7 @@ def _from_transformers(tokenizer: Any) -> Tokens:
             texts[token] = by_piece[tokenizer.sp_model.piece_to_id(piece)]
         for token, added in tokenizer.added_tokens_decoder.items():
             texts[token] = None if added.special else added.content.replace("▁", " ").encode()
+        names = {piece: token for piece, token in ids.items() if texts[token] is None}
     else:
         raise TypeError(
             f"Vocabulary.from_tokenizer: {type(tokenizer).__name__} has no tokenizers or "
@@ -55,15 +57,16 @@ def _from_transformers(tokenizer: Any) -> Tokens:
     for token in tokenizer.all_special_ids:
         if token is not None and token < len(texts):
             texts[token] = None
-    return Tokens(texts, tokenizer.eos_token_id)
+            names[tokenizer.convert_ids_to_tokens(token)] = token
+    return Tokens(texts, names, tokenizer.eos_token_id)
 
 
 def _from_tiktoken(encoding: Any) -> Tokens:
     texts: list[bytes | None] = [None] * encoding.n_vocab
     for text in encoding.token_byte_values():
         texts[encoding.encode_single_token(text)] = text
-    has_stop = "<|endoftext|>" in encoding.special_tokens_set
-    return Tokens(texts, encoding.eot_token if has_stop else None)
+    names = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
+    return Tokens(texts, names, names.get("<|endoftext|>"))
 
 
 def _from_sentencepiece(model: Any) -> Tokens:
@@ -76,7 +79,8 @@ def _from_sentencepiece(model: Any) -> Tokens:
         return piece.replace("▁", " ").encode()
 
     texts = [text_of(token) for token in range(model.get_piece_size())]
-    return Tokens(texts, model.eos_id() if model.eos_id() >= 0 else None)
+    names = {model.id_to_piece(token): token for token, text in enumerate(texts) if text is None}
+    return Tokens(texts, names, model.eos_id() if model.eos_id() >= 0 else None)
 
 
 def _load_file(path: str | os.PathLike[str]) -> Any:
@@ -114,9 +118,9 @@ def _describe(tokenizer: Any) -> Any:
     }
 
 
-def _from_config(config_of: Callable[[Any], Any], source: Any, name: str) -> list[bytes | None]:
+def _from_config(config_of: Callable[[Any], Any], source: Any, name: str) -> Tokens:
     try:
-        return _texts_of(config_of(source))
+        return _tokens_of(config_of(source))
     except KeyError as error:
         problem = f"it has no field {error}"
     except (ValueError, TypeError, AttributeError) as error:
@@ -124,7 +128,7 @@ def _from_config(config_of: Callable[[Any], Any], source: Any, name: str) -> lis
     raise ValueError(f"Vocabulary.from_tokenizer: cannot read {name} as tokenizer.json: {problem}")
 
 
-def _texts_of(config: dict[str, Any]) -> list[bytes | None]:
+def _tokens_of(config: dict[str, Any]) -> Tokens:
     model = config["model"]
     vocab = model["vocab"]
     if isinstance(vocab, dict):
@@ -144,9 +148,10 @@ def _texts_of(config: dict[str, Any]) -> list[bytes | None]:
     texts: list[bytes | None] = [None] * (max(pieces) + 1)
     for token, piece in pieces.items():
         texts[token] = decode(piece)
-    for token in pieces.keys() & special:
+    special_ids = pieces.keys() & special
+    for token in special_ids:
         texts[token] = None
-    return texts
+    return Tokens(texts, {pieces[token]: token for token in special_ids})
 
 
 def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

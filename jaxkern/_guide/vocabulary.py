@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
@@ -12,7 +13,7 @@ import numpy.typing as npt
 
 from jaxkern._guide import host_checks, token_index, tokenizers
 from jaxkern._serialization import versioned_pickles
-from jaxkern.grammar._limits import MAX_DEPTH
+from jaxkern.grammar._limits import MAX_DEPTH, shown
 from jaxkern.grammar._passes.distances import Alphabet
 
 _MAX_TEXT_BYTES = 1 << 30  # The index holds offsets into the text as int32.
@@ -26,6 +27,7 @@ class Vocabulary:
         tokens: For each id, its bytes, or None for a special token.
         stop_tokens: The ids that end a generation. They are never read as text.
         size: The width of the model's logits, if it is padded past `len(tokens)`.
+        special_tokens: The ids of special tokens by their names, which is how a marker finds one.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Vocabulary:
         *,
         stop_tokens: SupportsIndex | Iterable[SupportsIndex],
         size: int | None = None,
+        special_tokens: Mapping[str, SupportsIndex] | None = None,
     ) -> None:
         self._tokens = _checked_tokens(tokens)
         self._size = len(self._tokens)
@@ -45,8 +48,10 @@ class Vocabulary:
                 f"Vocabulary: size must be from the number of tokens, {len(self._tokens)}, to "
                 f"{tokenizers.MAX_TOKENS} and above 0, got {self._size}"
             )
+        self._stop_tokens = _checked_stop_tokens(stop_tokens, min(len(self._tokens), self._size))
+        names = _checked_names(special_tokens, self._tokens, self._stop_tokens)
+        self._special_tokens = {name: token for name, token in names if token < self._size}
         self._tokens = self._tokens[: self._size]
-        self._stop_tokens = _checked_stop_tokens(stop_tokens, len(self._tokens))
 
         texts = [text or b"" for text in self._tokens]
         for token in self._stop_tokens:
@@ -55,7 +60,7 @@ class Vocabulary:
         self._index = token_index.build(texts, self._stop_tokens, self._size)
         self._alphabet = _alphabet_of(texts)
         self._max_pushes = _max_pushes(self._index)
-        # It covers all that a guide reads: the size, the stop tokens and every token's text.
+        # It covers all that the kernels read: the size, the stop tokens and every token's text.
         digest = hashlib.sha256(self._size.to_bytes(4, "little"))
         digest.update(self._index.masks[: token_index.PLAIN_MASKS].tobytes())
         digest.update(self._index.offsets.tobytes() + self._index.text.tobytes())
@@ -77,7 +82,7 @@ class Vocabulary:
             size: The width of the model's logits, if it is padded.
             stop_tokens: Ids that end a generation. The default is the tokenizer's own.
         """
-        texts, own_stop_token = tokenizers.read(tokenizer)
+        texts, names, own_stop_token = tokenizers.read(tokenizer)
         if stop_tokens is None:
             stop_tokens = own_stop_token
         if stop_tokens is None:
@@ -85,7 +90,7 @@ class Vocabulary:
                 "Vocabulary.from_tokenizer: this tokenizer names no stop token; pass their ids, "
                 "as in stop_tokens=[2]"
             )
-        return cls(texts, stop_tokens=stop_tokens, size=size)
+        return cls(texts, stop_tokens=stop_tokens, size=size, special_tokens=names)
 
     @property
     def tokens(self) -> tuple[bytes | None, ...]:
@@ -98,19 +103,38 @@ class Vocabulary:
         return self._stop_tokens
 
     @property
+    def special_tokens(self) -> Mapping[str, int]:
+        """The id of each special or stop token that has a name, such as `<|im_start|>`."""
+        return types.MappingProxyType(self._special_tokens)
+
+    @property
     def size(self) -> int:
         """The width of the logits, padding included."""
         return self._size
 
-    def decode(self, tokens: npt.ArrayLike) -> str:
-        """The text that a guide reads in one row of ids. Ids that have no text are left out."""
-        ids = _checked_row(tokens)
-        texts = (self._texts[token] for token in ids if 0 <= token < len(self._texts))
+    def decode(self, tokens: npt.ArrayLike, *, special: bool = False) -> str:
+        """The text that a guide reads in one row of ids. Ids that have no text are left out.
+
+        Args:
+            tokens: `int[N]`.
+            special: Whether to write special tokens by their names, as `Tools.parse` needs. Stop
+                tokens are left out either way.
+        """
+        names = {
+            token: name.encode()
+            for name, token in (self._special_tokens.items() if special else ())
+            if token not in self._stop_tokens
+        }
+        ids = (token for token in _checked_row(tokens) if 0 <= token < len(self._texts))
+        texts = (names.get(token, self._texts[token]) for token in ids)
         return b"".join(texts).decode(errors="replace")
 
     # A guide carries its vocabulary as static data, so equal ones must share compiled programs.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self._digest == other._digest
+        return self is other or (
+            isinstance(other, Vocabulary)
+            and (self._digest, self._special_tokens) == (other._digest, other._special_tokens)
+        )
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -150,6 +174,25 @@ def _checked_stop_tokens(stop_tokens: object, count: int) -> tuple[int, ...]:
             f"Vocabulary: stop_tokens must be one or more ids from 0 to {count - 1}, got {listed}"
         )
     return ids
+
+
+def _checked_names(
+    names: object, tokens: tuple[bytes | None, ...], stop_tokens: tuple[int, ...]
+) -> list[tuple[str, int]]:
+    """In order of id, so that equal vocabularies export alike."""
+    names = {} if names is None else names
+    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"Vocabulary: special_tokens must map names to ids, got {shown(names)}")
+    checked = {text.decode(errors="replace"): t for t in stop_tokens if (text := tokens[t])}
+    for name, value in names.items():
+        token = host_checks.whole_number("Vocabulary", f"special_tokens[{name!r}]", value)
+        if not 0 <= token < len(tokens) or (tokens[token] and token not in stop_tokens):
+            raise ValueError(
+                f"Vocabulary: special_tokens[{name!r}] must be the id of a token that is None in "
+                f"tokens, got {token}"
+            )
+        checked[name] = token
+    return sorted(checked.items(), key=lambda pair: pair[::-1])
 
 
 def _checked_row(tokens: npt.ArrayLike) -> list[int]:

@@ -35,6 +35,33 @@ def test_byte_level_bpe(byte_level):
     assert text_of(vocab, byte_level.encode(text).ids) == text
     assert {bytes([byte]) for byte in range(256)} <= set(vocab.tokens)
     assert (vocab.tokens[0], vocab.stop_tokens, vocab.size) == (None, (0,), 320)
+    assert vocab.special_tokens == {"<end>": 0}
+
+
+def test_decode_can_keep_the_names_of_special_tokens():
+    names = {"<think>": 1, "<end>": 3, "<past the logits>": 4}
+    tokens = [b"a", None, None, None, None]
+    vocab = Vocabulary(tokens, stop_tokens=3, size=4, special_tokens=names)
+    row = [1, 0, 2, 0, 3, 3, 4, -1]
+    assert (vocab.decode(row), vocab.decode(row, special=True)) == ("aa", "<think>aa")
+    assert vocab.special_tokens == {"<think>": 1, "<end>": 3}
+    assert vocab != Vocabulary(tokens, stop_tokens=3, size=4)
+    assert Vocabulary([b"a", b"</s>"], stop_tokens=1).special_tokens == {"</s>": 1}
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        (["<a>"], TypeError, "must map names to ids"),
+        ({1: "<a>"}, TypeError, "must map names to ids"),
+        ({"<a>": 1.0}, TypeError, r"special_tokens\['<a>'\] must be a static int"),
+        ({"<a>": 0}, ValueError, "a token that is None in tokens, got 0"),
+        ({"<a>": -1}, ValueError, "a token that is None in tokens, got -1"),
+    ],
+)
+def test_faulty_names_of_special_tokens(names, error, message):
+    with pytest.raises(error, match=message):
+        Vocabulary([b"a", None], stop_tokens=1, special_tokens=names)
 
 
 def test_a_file_reads_the_same_with_a_byte_order_mark_and_crlf(byte_level, tmp_path):
@@ -80,6 +107,7 @@ def test_tiktoken():
     vocab = Vocabulary.from_tokenizer(encoding)
     assert text_of(vocab, encoding.encode(TEXT)) == TEXT
     assert (vocab.tokens[257:], vocab.stop_tokens) == ((b"the", None, None, None), (260,))
+    assert vocab.special_tokens == {"<|endoftext|>": 260}
 
 
 @pytest.fixture
@@ -108,6 +136,7 @@ def test_transformers_over_sentencepiece(sentencepiece_model, tmp_path):
     vocab = Vocabulary.from_tokenizer(wrapped)
     assert vocab.tokens == (*Vocabulary.from_tokenizer(sentencepiece_model).tokens, b"<think>")
     assert vocab.stop_tokens == (2,)
+    assert vocab.special_tokens == {"<unk>": 0, "<s>": 1, "</s>": 2}
 
 
 def test_sentencepiece(sentencepiece_model):
@@ -117,6 +146,7 @@ def test_sentencepiece(sentencepiece_model):
     assert vocab.tokens[processor.piece_to_id("▁the")] == b" the"
     assert vocab.tokens[processor.piece_to_id("<0x0A>")] == b"\n"
     assert (vocab.tokens[:3], vocab.stop_tokens) == ((None, None, None), (2,))
+    assert vocab.special_tokens == {"<unk>": 0, "<s>": 1, "</s>": 2}
 
 
 LLAMA_DECODER = {
