@@ -79,8 +79,8 @@ class Grammar:
     def from_regex(cls, pattern: str) -> Grammar:
         r"""The texts that `re.fullmatch(pattern, text)` accepts.
 
-        The syntax is Python's, with `\p{..}` for general categories. Back-references, look-around,
-        atomic groups and possessive repeats are refused. So are POSIX classes, nested sets and set
+        The syntax is Python's, with `\p{..}` for general categories. Back-references, atomic
+        groups and possessive repeats are refused. So are POSIX classes, nested sets and set
         operators, which Python reads as plain characters.
         """
         if not isinstance(pattern, str):

@@ -15,7 +15,7 @@ def at_property(schema):
     ("schema", "keyword"),
     [
         ({"uniqueItems": True}, "uniqueItems"),
-        ({"pattern": "^(?!x)"}, "pattern"),
+        ({"pattern": r"(x)\1"}, "pattern"),
         ({"patternProperties": {"(a)\\1": {}}}, "patternProperties"),
         ({"format": "regex"}, "format"),
         ({"multipleOf": 1234567}, "multipleOf"),

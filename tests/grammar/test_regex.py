@@ -53,6 +53,24 @@ def test_an_escaped_character_does_not_end_a_comment(pattern):
     assert accepted(pattern, ["a", "ab", "b)a"]) == {"a"}
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(?=.*a)(?=.*1)(?!.* ).{3,}",
+        r"((?!ab).)*",
+        r".*(?<!ab)(?<=[b1])",
+        r"(?=a(?!b(?=1)))\w+",
+        r".*(?<=(?<!a)b(?=1)).+",
+        r"(\b\w+(?<!a)\b ?)+",
+        r"(?=a)*b?(?!$).",
+    ],
+)
+def test_look_around(pattern):
+    texts = ["".join(text) for n in range(6) for text in itertools.product("ab1 ", repeat=n)]
+    expected = set(filter(re.compile(pattern).fullmatch, texts))
+    assert expected and accepted(pattern, texts) == expected
+
+
 def test_a_longer_alternative_is_not_lost():
     assert Grammar.from_regex("yes|yes please").matches("yes please")
 
@@ -80,6 +98,8 @@ def test_only_well_formed_utf8_matches(text):
         (r"^(?i:[^\W\d])$", ["k", "S", "\u017f"], ["1", "-"]),
         (r"(?a)^\s$", [" "], ["\xa0"]),
         (r"(?u)^\W$", ["-"], ["é"]),
+        ("^(?!x-)", ["", "ax-", "x"], ["x-", "x-a"]),
+        (r"(?<=\$\d+)\.(?=\d)", ["$12.5", "a$1.00b"], ["12.5", "$1.", "$.5"]),
         ("(?<$>a)|(?<$>b)", ["a", "b"], ["c"]),
     ],
 )
@@ -93,8 +113,8 @@ def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
     [
         (r"(a)\1", "back-reference.*position 3"),
         ("(?P<x>a)(?P=x)", "back-reference.*position 8"),
-        ("a(?=b)", "look-around.*position 1"),
-        ("ab(?<!b)", "look-around.*position 2"),
+        ("ab(?<!b+)", "fixed width.*position 2"),
+        ("a(?=b)", "matches no text"),
         ("(?>a)", "atomic.*position 0"),
         ("a*+", "possessive.*position 1"),
         (r"x\p{Klingon}", "general category.*position 1"),

@@ -22,6 +22,7 @@ ATOMS = [
 ]
 ANCHORS = ["^", "$", r"\A", r"\Z", r"\b", r"\B"]
 REPEATS = ["*", "+", "?", "*?", "+?", "??", "{2}", "{,2}", "{1,}", "{0}", "{1,2}?"]
+LOOKS = ["(?={})", "(?!{})", "(?<={})", "(?<!{})"]
 ECMA_GROUPS = ["({})", "(?:{})", "(?i:{})", "(?s:{})", "(?m:{})", "(?-i:{})"]
 GROUPS = [*ECMA_GROUPS, "(?#x)({})", r"(?#\))({})", "(?x:{})", "(?x:#\\\n(\n{})", "(?P<n>{})"]
 FLAGS = ["", "", "(?i)", "(?a)", "(?s)", "(?mai)", "(?x)"]
@@ -29,7 +30,7 @@ PIECES = [
     *"a1,-^$*+?|.()[]{}\\:x#0789 \n<>=!PNUuci\ud800",
     *["(?", "(?P<n>", "(?<n>", "(?a:", "(?u)", "(?L)", "(?i-i:", "[^", "{2,1}", "{1,", r"\b"],
     *[r"\N{DIGIT ONE}", r"\U0010ffff", r"\ud83d", r"\ude00", r"\u{61}", r"\400", r"\p{Lu}"],
-    *["(?#", r"\P{Lu}"],
+    *["(?#", r"\P{Lu}", "(?=", "(?<!"],
 ]
 # Syntax that jaxkern reads on purpose and `re` does not.
 EXTENSIONS = r"\\[pPz]|\(\?<\w"
@@ -51,6 +52,13 @@ def _structured(rng, depth, ecma):
     def item():
         if rng.random() < 0.15:
             return rng.choice(["^", "$", r"\b", r"\B"] if ecma else ANCHORS)
+        if rng.random() < 0.15:
+            # Python's look-behind has a fixed width, which a random body seldom has.
+            fixed = "".join(
+                rng.choices([*ATOMS, "$", r"\b", "(?!a)", "(?<=b)"], k=rng.randint(1, 2))
+            )
+            body = _structured(rng, depth - 1, ecma) if depth and rng.random() < 0.6 else fixed
+            return rng.choice(LOOKS).format(body)
         atom = rng.choice(ATOMS)
         if rng.random() < 0.2:
             span = "-".join(sorted([literal(), literal()], key=lambda text: text[-1]))
@@ -73,6 +81,8 @@ def _large(rng, part):
         lambda: f"(?:(?:{part}){{0,{size}}}){{{size},}}",
         lambda: f".*(?:{part}).{{{size}}}",
         lambda: part * size,
+        lambda: f"(?:(?!.*{part}.{{{size}}}).)*",
+        lambda: "(?=.(?<!" * size + "a" + "))" * size + part,
         lambda: "(" * size + part + ")*" * size,
         lambda: "|".join(wide() + part[:2] for _ in range(size)),
         lambda: "(?i)" + "".join(f"[\\w{wide()}-\U0010ffff]" for _ in range(size)),

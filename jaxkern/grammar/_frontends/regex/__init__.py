@@ -1,7 +1,7 @@
-"""The regex front end: `parser` makes a syntax tree, and `thompson` makes its language."""
+"""The regex front end: `parser` makes a tree, `thompson` an NFA, and `subsets` its language."""
 
 from jaxkern.grammar._frontends.regex.parser import parse
-from jaxkern.grammar._frontends.regex.thompson import language_of
+from jaxkern.grammar._frontends.regex.subsets import language_of
 from jaxkern.grammar._regular.languages import Language
 
 __all__ = ["full_match", "language_of", "parse", "search"]

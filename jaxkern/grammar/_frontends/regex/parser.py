@@ -14,11 +14,13 @@ from jaxkern.grammar._frontends.regex.tree import (
     Anchor,
     Assertion,
     Choice,
+    LookAround,
     Regex,
     Repeat,
     Sequence,
     Tree,
     position_in,
+    width,
 )
 from jaxkern.grammar._limits import GrammarError, LimitError, UnenforceableError, spend
 from jaxkern.grammar._regular import charset, unicode
@@ -28,6 +30,10 @@ MAX_GROUP_DEPTH = 100
 
 
 _NEWLINE = charset.single("\n")
+# Python's `$` also matches before a newline that ends the text.
+_DOLLAR = LookAround(
+    Sequence((Repeat(_NEWLINE, 0, 1), Anchor(Assertion.END))), behind=False, negated=False
+)
 _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*+)(,?)([0-9]*+)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
@@ -45,7 +51,6 @@ _FOREIGN_BRACES = re.compile(
     r"\{ *+(?:[0-9]++ *+(?:, *+[0-9]*+)?|, *+[0-9]++) *+\}|(?<=\\[bB])\{[a-z-]++\}"
 )
 _UNSUPPORTED_GROUPS = {
-    ("?=", "?!", "?<=", "?<!"): "look-around",
     ("?P=", "?("): "a back-reference",
     ("?>",): "an atomic group",
 }
@@ -116,7 +121,7 @@ class _Parser:
             if "x" in self.flags and self.take_match(_VERBOSE_GAP):
                 continue
             if quantifier := self.take_match(_QUANTIFIER):
-                if not parts or isinstance(parts[-1], Anchor):
+                if not parts or isinstance(parts[-1], Anchor) or parts[-1] is _DOLLAR:
                     self.fail("nothing to repeat", start)
                 if isinstance(parts[-1], Repeat):
                     self.fail("multiple repeat", start)
@@ -132,9 +137,9 @@ class _Parser:
         start = quantifier.start()
         if self.take("+"):
             self.refuse("a possessive repeat", start)
-        self.take("?")  # Laziness changes which match is found, and not whether one is.
-        if quantifier[0] in "*+?":
-            return Repeat(body, int(quantifier[0] == "+"), 1 if quantifier[0] == "?" else None)
+        lazy = self.take("?")
+        if (mark := quantifier[0]) in "*+?":
+            return Repeat(body, int(mark == "+"), 1 if mark == "?" else None, lazy)
         low, comma, high = quantifier.groups()
         if self.ecma and not low:
             self.refuse("{,n}, which validators read in different ways,", start)
@@ -147,7 +152,7 @@ class _Parser:
             self.fail("min repeat greater than max repeat", start)
         if (most or least) > self.largest_repeat[0]:
             self.largest_repeat = (most or least, start)
-        return Repeat(body, least, most)
+        return Repeat(body, least, most, lazy)
 
     def item(self) -> Tree | None:
         start = self.at
@@ -166,11 +171,7 @@ class _Parser:
         if character == "^":
             return Anchor(Assertion.START)
         if character == "$":
-            return (
-                Anchor(Assertion.END)
-                if self.ecma
-                else Anchor(Assertion.END_OR_LAST_NEWLINE, _NEWLINE)
-            )
+            return Anchor(Assertion.END) if self.ecma else _DOLLAR
         if character == "]":
             self.closing_bracket(escaped=False)
         if character == "{" and self.ecma and _FOREIGN_BRACES.match(self.pattern, start):
@@ -203,7 +204,9 @@ class _Parser:
                 self.fail("missing ), unterminated comment", start)
             return None
         outer = self.flags
-        if flags := self.take_match(_FLAGS):
+        if look := self.take_match(r"\?(<?)([=!])"):
+            pass
+        elif flags := self.take_match(_FLAGS):
             on, off = set(flags[1]), set(flags[2] or "")
             replaced = {"a", "u"} if on & {"a", "u"} and flags[3] == ":" else set()
             self.flags = (outer - replaced | on) - off
@@ -226,7 +229,11 @@ class _Parser:
             self.fail("missing ), unterminated group", start)
         self.depth -= 1
         self.flags = outer
-        return body
+        if not look:
+            return body
+        if look[1] and not self.ecma and len(set(width(body))) > 1:
+            self.fail("look-behind requires a fixed width,", start)
+        return LookAround(body, behind=bool(look[1]), negated=look[2] == "!")
 
     def name_group(self, name: str, start: int) -> None:
         if self.ecma and "\\" in name:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import math
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from jaxkern.grammar._limits import LimitError
+from jaxkern.grammar._limits import LimitError, spend
 from jaxkern.grammar._regular.charset import CharSet
 
 
 class Assertion(enum.IntEnum):
     START = enum.auto()
     END = enum.auto()
-    END_OR_LAST_NEWLINE = enum.auto()
     LINE_START = enum.auto()
     LINE_END = enum.auto()
     WORD_BOUNDARY = enum.auto()
@@ -42,9 +43,36 @@ class Repeat:
     body: Tree
     least: int
     most: int | None
+    lazy: bool = False
 
 
-Tree: TypeAlias = CharSet | Anchor | Sequence | Choice | Repeat
+@dataclasses.dataclass(frozen=True)
+class LookAround:
+    body: Tree
+    behind: bool
+    negated: bool
+
+
+Tree: TypeAlias = CharSet | Anchor | LookAround | Sequence | Choice | Repeat
+
+
+def width(tree: Tree) -> tuple[int, float]:
+    """The fewest and the most characters in a match, counted as `re` counts them."""
+    spend(2)
+    match tree:
+        case int():
+            return 1, 1
+        case Sequence(parts):
+            widths = [width(part) for part in parts]
+            return sum(least for least, _ in widths), sum(most for _, most in widths)
+        case Choice(options):
+            widths = [width(option) for option in options]
+            return min(least for least, _ in widths), max(most for _, most in widths)
+        case Repeat(body, times, most_times) if most_times != 0:
+            least, most = width(body)
+            unbounded = most_times is None or most > sys.maxsize
+            return least * times, math.inf if most and unbounded else most * (most_times or 0)
+    return 0, 0
 
 
 class Regex(NamedTuple):
