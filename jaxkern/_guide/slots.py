@@ -11,9 +11,9 @@ from jaxkern._guide import host_checks
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._version import __version__
 from jaxkern.grammar import Grammar, GrammarError, _table
+from jaxkern.grammar._limits import DEFAULT_CAPACITY
 from jaxkern.grammar._table import Table
 
-DEFAULT_CAPACITY = 2 << 20
 _MAX_CAPACITY = 1 << 30
 # A slot is a whole number of these, so that every slot's records are aligned.
 _ALIGNMENT_BYTES = 32
@@ -21,7 +21,7 @@ _ALIGNMENT_BYTES = 32
 
 def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
     """The grammar's table for this vocabulary, with a fingerprint of both in its header."""
-    table = _compiled_for(name, grammar, vocabulary).copy()
+    table = _compiled_for(name, grammar, vocabulary)
     # Another version might read the same words differently.
     digest = hashlib.sha256(__version__.encode() + vocabulary._digest)
     digest.update(table.data)
@@ -39,6 +39,8 @@ def _compiled_for(name: str, grammar: Grammar | None, vocabulary: Vocabulary) ->
             "Grammar.from_json_schema and Grammar.from_regex make one"
         )
     for token in grammar._automaton.nfa.special_tokens:
+        if isinstance(token, str):
+            continue
         if token >= len(vocabulary.tokens):
             problem = f"the vocabulary has only {len(vocabulary.tokens)} tokens"
         elif token in vocabulary.stop_tokens:
@@ -49,7 +51,9 @@ def _compiled_for(name: str, grammar: Grammar | None, vocabulary: Vocabulary) ->
             continue
         raise GrammarError(f"{name} names token {token}, but {problem}")
     try:
-        return grammar._automaton.table_for(vocabulary._alphabet)
+        return grammar._automaton.table_for(
+            vocabulary._alphabet, vocabulary.special_tokens, vocabulary.stop_tokens
+        )
     except GrammarError as error:
         raise GrammarError(f"{name}: {error}") from None
 

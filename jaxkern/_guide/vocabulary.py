@@ -213,12 +213,9 @@ def _checked_row(tokens: npt.ArrayLike) -> list[int]:
 def _max_pushes(index: token_index.TokenIndex[npt.NDArray[np.integer]]) -> int:
     """The most stack frames that one token can open, which sizes the reference's scratch stack.
 
-    Each bracket opens one. Inside the last, a string can open one more, and so can a character of
-    several bytes in that string.
+    In a general grammar, any byte may open one.
     """
-    brackets = np.cumsum(np.isin(index.text, list(b"[{")), dtype=np.int32)
-    most_brackets = np.diff(np.concatenate([[0], brackets])[index.offsets]).max()
-    return min(int(most_brackets) + 2, MAX_DEPTH)
+    return int(np.clip(np.diff(index.offsets).max(), 1, MAX_DEPTH))
 
 
 def _alphabet_of(texts: list[bytes]) -> Alphabet:

@@ -1,72 +1,192 @@
 """Runs the passes that take an NFA to its table: distances, determinize, and inline as needed."""
 
-from jaxkern.grammar import _table
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+
+from jaxkern.grammar import _limits, _table
 from jaxkern.grammar._limits import (
+    DEFAULT_CAPACITY,
     FREE_DEPTH,
     MAX_DEPTH,
     MAX_SHORTEST_TEXT,
     GrammarError,
     LimitError,
+    allowance,
     metered,
+    steps_left,
 )
-from jaxkern.grammar._nfa import BYTES, NFA
-from jaxkern.grammar._passes.determinize import Conflict, determinize
-from jaxkern.grammar._passes.distances import NEVER, Alphabet, Distances, measure, measure_in
-from jaxkern.grammar._passes.inline import inline_call
+from jaxkern.grammar._nfa import BYTES, NFA, Symbols
+from jaxkern.grammar._passes.determinize import (
+    Conflict,
+    Conflicts,
+    Determinized,
+    OnConflict,
+    check_overlap,
+    determinize,
+)
+from jaxkern.grammar._passes.distances import (
+    NEVER,
+    Alphabet,
+    Distances,
+    measure,
+    measure_in,
+    union_of,
+)
+from jaxkern.grammar._passes.inline import inline_conflicts
 
 _MAX_INLINING_ROUNDS = 8
+_OPTIONAL_STEPS = 400_000  # For each attempt at a better table, when there is one that will do.
+_GROWTH = 4  # How many times as much such an attempt tends to take.
 
 
 class NothingMatches(GrammarError):
     """The grammar accepts no text."""
 
 
+@dataclasses.dataclass(eq=False)
 class Automaton:
     """An NFA, and its table for vocabularies that have a token for every byte."""
 
-    def __init__(self, nfa: NFA) -> None:
-        self.nfa = nfa
-        try:
-            self._distances = measure(nfa)
-        except LimitError as error:
-            raise error.at(nfa.commonest_place(range(len(nfa.edges)))) from None
-        _check(nfa, self._distances)
-        try:
-            self.table = determinize(nfa, self._distances)
-        except Conflict as conflict:
-            self.table = self._inlined(conflict)
+    nfa: NFA
+    _distances: Distances
+    _on_conflict: OnConflict
+    _steps: int  # What the table took to make, or will take.
+    conflicts: Conflicts
 
-    def _inlined(self, conflict: Conflict) -> _table.Table:
-        """Inlines the calls that conflict, one level in each round, until none does."""
-        for _ in range(_MAX_INLINING_ROUNDS):
-            try:
-                if not all(inline_call(self.nfa, *call) for call in sorted(conflict.calls)):
-                    break
-                self._distances = measure(self.nfa)
-                return determinize(self.nfa, self._distances)
-            except Conflict as deeper:
-                conflict = deeper
-            except LimitError:
-                break
+    @classmethod
+    def determinized(cls, nfa: NFA, distances: Distances, on_conflict: OnConflict) -> Automaton:
+        before = steps_left()
+        result = determinize(nfa, distances, on_conflict)
+        automaton = cls(nfa, distances, on_conflict, before - steps_left(), result.conflicts)
+        automaton._determinized = result
+        return automaton
+
+    @classmethod
+    def of(cls, nfa: NFA) -> Automaton:
+        """The automaton of exactly the NFA's texts, but for what free text makes ambiguous."""
+        distances = measured(nfa)
+        with contextlib.suppress(Conflict):
+            return cls.determinized(nfa, distances, OnConflict.RAISE)
+        if nfa.has_any_text:
+            return cls.determinized(nfa, distances, OnConflict.DROP)._improved()
+        with allowance(steps_left()):
+            # Carrying finds the conflicts at every depth at once.
+            if inlined := cls.determinized(nfa, distances, OnConflict.CARRY).inlined():
+                return inlined
         raise GrammarError(
-            "the grammars cannot be combined exactly: one reads as plain text what the other "
-            "reads as JSON with free nesting or a length bound. Put a marker between them, or "
-            "let them start differently"
+            "the grammars cannot be combined exactly: one reads as plain text a bracket or quote "
+            "with which the other opens free nesting or a length bound. Put a marker between them, "
+            "let them start differently, or write free text as any_text or text_until"
         )
 
-    def table_for(self, alphabet: Alphabet) -> _table.Table:
-        """The table for a vocabulary, whose completions use only the tokens of `alphabet`."""
+    def _improved(self) -> Automaton:
+        """The best automaton that is quick to make and fits a guide, given this one that drops.
+
+        Carrying loses few texts, and inlining none, but each makes a table several times as large.
+        """
+        best = self
+        for improve in (Automaton._carrying, Automaton.inlined):
+            better = None
+            if _GROWTH * best._steps < _OPTIONAL_STEPS:
+                with allowance(_OPTIONAL_STEPS):
+                    better = improve(best)
+            if better is None or better.table.nbytes > DEFAULT_CAPACITY:
+                break
+            best = better
+        return best
+
+    def _carrying(self) -> Automaton:
+        return self.determinized(self.nfa, self._distances, OnConflict.CARRY)
+
+    def inlined(self) -> Automaton | None:
+        """An automaton with no conflicts, if a few rounds of inlining get there."""
+        automaton = self
+        for _ in range(_MAX_INLINING_ROUNDS):
+            nfa = inline_conflicts(automaton.nfa, automaton._distances, automaton.conflicts)
+            if nfa is None:
+                break
+            automaton = self.determinized(nfa, measure(nfa), self._on_conflict)
+            if not automaton.conflicts:
+                return automaton
+        return None
+
+    def union(self, other: Automaton) -> Automaton:
+        """The texts of either.
+
+        A chain of `|` would compile its first operands again and again. So where it is sure to
+        succeed, the table is made on first use, and only the states that mix both are tried now.
+        """
+        small, large = sorted([self, other], key=lambda automaton: len(automaton.nfa.edges))
+        nfa = large.nfa.copy()
+        boundary = len(nfa.edges)
+        added = nfa.include(small.nfa)
+        nfa.start = nfa.add_states(1)
+        nfa.add_epsilon(nfa.start, large.nfa.start)
+        nfa.add_epsilon(nfa.start, added.start)
+        nfa.add_epsilon(added.end, nfa.end)
+        if not self.conflicts and not other.conflicts:
+            distances = union_of(nfa, large._distances, small._distances, added.end)
+            steps = self._steps + other._steps
+            with allowance(_limits.MAX_STEPS - steps), contextlib.suppress(Conflict):
+                before = steps_left()
+                check_overlap(nfa, distances, boundary)
+                steps += before - steps_left()
+                return Automaton(nfa, distances, OnConflict.RAISE, steps, Conflicts())
+        return self.of(nfa)
+
+    @functools.cached_property
+    def _determinized(self) -> Determinized:
+        # `union` has bounded this work only roughly, and no error may come from here.
+        with metered(times=4):
+            return determinize(self.nfa, self._distances, self._on_conflict)
+
+    @property
+    def table(self) -> _table.Table:
+        return self._determinized.table
+
+    def table_for(
+        self, alphabet: Alphabet, special_tokens: Mapping[str, int], stop_tokens: Collection[int]
+    ) -> _table.Table:
+        """A new table for a vocabulary, with the ids of those markers that are special tokens."""
+        names = self.nfa.special_tokens
+        ids = [special_tokens.get(name, name) if isinstance(name, str) else name for name in names]
+        if len(set(ids)) < len(ids):
+            # A token must have one symbol, however the grammar names it.
+            shared = {n: i for n, i in zip(names, ids, strict=True) if ids.count(i) > 1}
+            with metered():
+                nfa = NFA()
+                start, end = nfa.include(self.nfa, shared)
+                nfa.add_epsilon(nfa.start, start)
+                nfa.add_epsilon(end, nfa.end)
+                return self.of(nfa).table_for(alphabet, special_tokens, stop_tokens)
+        readable = {k: i for k, i in enumerate(ids) if isinstance(i, int) and i not in stop_tokens}
+        result = self._spelled_in(alphabet, sum(1 << 256 + k for k in readable))
+        table = result.table.copy()
+        for k, token in enumerate(ids):
+            if k in readable:
+                table[table[_table.SPECIALS] + k] = token
+            elif token in stop_tokens:
+                _table.accept_before(table, result.states, 256 + k)
+        return table
+
+    def _spelled_in(self, alphabet: Alphabet, tokens: Symbols) -> Determinized:
+        """The table whose completions use only `alphabet` and these special tokens."""
         if alphabet.single_bytes == BYTES:
-            return self.table
+            return self._determinized
         with metered():
-            spelled, unspelled = measure_in(self.nfa, alphabet), self._distances
+            with_tokens = dataclasses.replace(alphabet, single_bytes=alphabet.single_bytes | tokens)
+            spelled, unspelled = measure_in(self.nfa, with_tokens), self._distances
             if spelled.length[self.nfa.start] == NEVER:
                 raise GrammarError(
                     "the vocabulary cannot spell any text of the grammar: it has no token of its "
                     f"own for {self._missing_bytes(alphabet)!r}"
                 )
             if (spelled.length, spelled.max_count) == (unspelled.length, unspelled.max_count):
-                return self.table
+                return self._determinized
             counts = list(zip(spelled.max_count, unspelled.max_count, strict=True))
             # A tighter bound on a state would also bar a token that only passes through it.
             if alphabet.longer_tokens and any(0 <= own < other for own, other in counts):
@@ -77,7 +197,7 @@ class Automaton:
             # A state that no token can go on from stays, since a token may pass through it.
             max_count = [own if own >= 0 else other for own, other in counts]
             distances = unspelled._replace(length=spelled.length, max_count=max_count)
-            return determinize(self.nfa, distances)
+            return determinize(self.nfa, distances, self._on_conflict)
 
     def _missing_bytes(self, alphabet: Alphabet) -> bytes:
         """One byte from each edge that no single byte of the alphabet can take."""
@@ -90,7 +210,12 @@ class Automaton:
         return bytes(sorted(missing)[:16])
 
 
-def _check(nfa: NFA, distances: Distances) -> None:
+def measured(nfa: NFA) -> Distances:
+    """The NFA's distances, if it has a text and a row can hold its shortest ones."""
+    try:
+        distances = measure(nfa)
+    except LimitError as error:
+        raise error.at(nfa.commonest_place(range(len(nfa.edges)))) from None
     if distances.length[nfa.start] == NEVER:
         raise NothingMatches("the grammar matches no text")
     # Every rule round one that is past a limit is past it too, so these name the innermost.
@@ -103,3 +228,4 @@ def _check(nfa: NFA, distances: Distances) -> None:
         raise LimitError(
             f"the grammar demands nesting deeper than the limit of {MAX_DEPTH - FREE_DEPTH} levels"
         ).at(nfa.place_of(distances.depth.index(MAX_DEPTH - FREE_DEPTH + 1)))
+    return distances

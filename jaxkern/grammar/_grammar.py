@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy.typing as npt
 
 from jaxkern._serialization import versioned_pickles
-from jaxkern.grammar import _table
+from jaxkern.grammar import _ir, _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
 from jaxkern.grammar._frontends import dfa, json_schema, regex
 from jaxkern.grammar._limits import GrammarError, metered, shown, spend
-from jaxkern.grammar._nfa import NFA
-from jaxkern.grammar._passes.encode import Encoder
+from jaxkern.grammar._lowering import lower
 from jaxkern.grammar._regular import languages
-from jaxkern.grammar._regular.languages import Language
+
+T = TypeVar("T")
 
 
 @versioned_pickles
 class Grammar:
     """A set of texts, compiled and immutable. It is independent of any vocabulary.
 
-    Build one with a `from_*` method, `token` or `text_until`. `a + b` is a text of `a` followed by
-    one of `b`, and `a | b` is either. Both are exact, or raise `GrammarError`.
+    Build one with a `from_*` method, and combine them: `a + b` is a text of `a` followed by one of
+    `b`, and `a | b` is either. Wherever a grammar can be combined, so can a `str`, which is plain
+    text.
     """
 
     _automaton: Automaton
@@ -34,17 +35,32 @@ class Grammar:
         raise TypeError("build a Grammar with a class method, such as Grammar.from_choices")
 
     @classmethod
-    def _compile(cls, nfa: NFA) -> Grammar:
+    def _of(cls, automaton: Automaton) -> Grammar:
         grammar = object.__new__(cls)
-        grammar._automaton = Automaton(nfa)
+        grammar._automaton = automaton
         return grammar
 
     @classmethod
-    def _from_language(cls, language: Language) -> Grammar:
-        nfa = NFA()
-        for state in Encoder(nfa, escapes=False).write(language, nfa.start):
-            nfa.add_epsilon(state, nfa.end)
-        return cls._compile(nfa)
+    def _from_expression(cls, expression: _ir.Expression) -> Grammar:
+        return cls._of(lower(_ir.RuleSet({"": expression}, ""), None).automaton)
+
+    @classmethod
+    def _from_rules(cls, rule_set: _ir.RuleSet, max_depth: SupportsIndex | None) -> Grammar:
+        """For a public method to call, to whose caller any warning points."""
+        depth = None if max_depth is None else _checked_count("max_depth", max_depth, least=1)
+        automaton, unrolled, depth = lower(rule_set, depth)
+        if unrolled:
+            names = ", ".join(map(repr, sorted(unrolled)))
+            warnings.warn(
+                f"the recursion of rule{'s' * (len(unrolled) > 1)} {names} cannot be held exactly, "
+                f"and is unrolled to depth {depth}: texts that nest deeper may be refused",
+                stacklevel=3,
+            )
+        return cls._of(automaton)
+
+    @property
+    def _expression(self) -> _ir.Expression:
+        return _ir.Embedded(self._automaton.nfa)
 
     @classmethod
     def from_dfa(
@@ -59,21 +75,19 @@ class Grammar:
         """
         first = _checked_index("from_dfa: start", start)
         with metered("from_dfa: transitions"):
-            return cls._compile(dfa.translate(transitions, accepting, first))
+            return cls._from_expression(_ir.Embedded(dfa.translate(transitions, accepting, first)))
 
     @classmethod
     def from_choices(cls, choices: Iterable[str]) -> Grammar:
         """Exactly one of `choices`, which are plain text."""
-        if isinstance(choices, str | bytes | bytearray) or not isinstance(choices, Iterable):
-            raise TypeError(f"from_choices: choices must be a list of str, got {shown(choices)}")
         with metered("from_choices: choices"):
-            texts = []
-            for index, choice in enumerate(choices):
-                texts.append(_checked_text(f"from_choices: choice {index}", choice))
-                spend(1 + len(choice) // 64)
+            texts: list[str] = []
+            for _, choice in _listed("from_choices: choices", choices, "str"):
+                texts.append(_checked_text(f"from_choices: choice {len(texts)}", choice))
+                spend(len(choice) // 64)
             if not texts:
                 raise GrammarError("from_choices: choices is empty, so no text could match")
-            return cls._from_language(languages.one_of(texts))
+            return cls._from_expression(_ir.Regular(languages.one_of(texts)))
 
     @classmethod
     def from_regex(cls, pattern: str) -> Grammar:
@@ -88,7 +102,7 @@ class Grammar:
         with metered("from_regex"):
             parsed = regex.parse(pattern, ecma=False)
             with parsed.blamed():
-                return cls._from_language(regex.language_of(parsed))
+                return cls._from_expression(_ir.Regular(regex.language_of(parsed)))
 
     @classmethod
     def from_json_schema(
@@ -114,7 +128,7 @@ class Grammar:
             for message in dropped:
                 warnings.warn(f"{message}; it is dropped", stacklevel=2)
             try:
-                return cls._compile(nfa)
+                return cls._from_expression(_ir.Embedded(nfa))
             except NothingMatches:
                 keys = "" if extra_properties else " (objects have only their declared keys)"
                 raise GrammarError(f"nothing satisfies the schema at #{keys}") from None
@@ -122,57 +136,132 @@ class Grammar:
     @classmethod
     def token(cls, token_id: SupportsIndex) -> Grammar:
         """One special token, which has no text."""
-        nfa = NFA()
-        symbol = nfa.symbol_of(_checked_token("token: token_id", token_id))
-        nfa.add_edge(nfa.start, symbol, nfa.end)
         with metered():
-            return cls._compile(nfa)
+            return cls._from_expression(_ir.Token(_checked_token("token: token_id", token_id)))
+
+    @classmethod
+    def marker(cls, name: str) -> Grammar:
+        """The text `name`, or the special token of that name if the guide's vocabulary has one.
+
+        If that is a stop token, the row may stop where the marker would end the text.
+        """
+        with metered("marker: name"):
+            return cls._from_expression(_ir.Marker(_checked_marker("marker: name", name)))
+
+    @classmethod
+    def any_text(cls, excluding: Iterable[str] = ()) -> Grammar:
+        """Any text, the empty one too, that holds none of the markers in `excluding`."""
+        with metered("any_text: excluding"):
+            listed = _listed("any_text: excluding", excluding, "str")
+            markers = [_checked_marker(name, marker) for name, marker in listed]
+            return cls._from_expression(_ir.AnyText(tuple(markers)))
 
     @classmethod
     def text_until(cls, marker: str | SupportsIndex) -> Grammar:
-        """Any text, up to and including the first `marker`: a text, or a special token's id."""
-        with metered("text_until: marker"):
-            if not isinstance(marker, str):
-                token = cls.token(_checked_token("text_until: marker", marker, "a str or an int"))
-                return cls._from_language(languages.ANY_TEXT) + token
-            if not _checked_text("text_until: marker", marker):
-                raise GrammarError("text_until: marker is empty")
-            return cls._from_language(languages.through_marker(marker))
+        """Any text, up to and including the first `marker`: a marker, or a special token's id."""
+        name = "text_until: marker"
+        with metered(name):
+            if isinstance(marker, str):
+                return cls._from_expression(_ir.TextUntil(_checked_marker(name, marker)))
+            token = _ir.Token(_checked_token(name, marker, "a str or an int"))
+            return cls._from_expression(_ir.Sequence((_ir.AnyText(), token)))
+
+    @classmethod
+    def sequence(cls, parts: Iterable[Grammar | str]) -> Grammar:
+        """A text of each of `parts` in turn. Unlike a chain of `+`, it is compiled once."""
+        with metered("sequence"):
+            return cls._from_expression(_ir.Sequence(_expressions("sequence: parts", parts)))
+
+    @classmethod
+    def one_of(cls, parts: Iterable[Grammar | str]) -> Grammar:
+        """A text of any one of `parts`."""
+        with metered("one_of"):
+            options = _expressions("one_of: parts", parts)
+            if not options:
+                raise GrammarError("one_of: parts is empty, so no text could match")
+            return cls._from_expression(_ir.Choice(options))
+
+    def repeat(
+        self,
+        min: SupportsIndex = 0,
+        max: SupportsIndex | None = None,
+        *,
+        separator: Grammar | str = "",
+    ) -> Grammar:
+        """From `min` to `max` texts of this grammar, with `separator` between each two."""
+        least = _checked_count("repeat: min", min, least=0)
+        most = None if max is None else _checked_count("repeat: max", max, least=least)
+        between = _expression_of("repeat: separator", separator)
+        with metered("repeat"):
+            return self._from_expression(_ir.Repeat(self._expression, least, most, between))
+
+    def optional(self) -> Grammar:
+        """A text of this grammar, or the empty text."""
+        with metered("optional"):
+            return self._from_expression(_ir.Repeat(self._expression, 0, 1))
 
     def matches(self, text: str | bytes) -> bool:
-        """Whether the whole of `text` is in the grammar. Runs on the host."""
+        """Whether the whole of `text` is in the grammar, with markers as text. Runs on the host."""
         if isinstance(text, str):
             text = text.encode(errors="surrogatepass")
         if not isinstance(text, bytes | bytearray):
             raise TypeError(f"matches: text must be str or bytes, got {type(text).__name__}")
         return _table.accepts(self._automaton.table, text)
 
-    def __add__(self, other: Grammar) -> Grammar:
+    def __add__(self, other: Grammar | str) -> Grammar:
         """`a + b`: a text of `a`, and then a text of `b`."""
-        if not isinstance(other, Grammar):
-            return NotImplemented
-        with metered("a + b"):
-            nfa = NFA()
-            first, second = (nfa.include(part._automaton.nfa) for part in (self, other))
-            nfa.add_epsilon(nfa.start, first.start)
-            nfa.add_epsilon(first.end, second.start)
-            nfa.add_epsilon(second.end, nfa.end)
-            return self._compile(nfa)
+        return self._joined(self, other) if isinstance(other, Grammar | str) else NotImplemented
 
-    def __or__(self, other: Grammar) -> Grammar:
+    def __radd__(self, other: str) -> Grammar:
+        return self._joined(other, self) if isinstance(other, str) else NotImplemented
+
+    @classmethod
+    def _joined(cls, a: Grammar | str, b: Grammar | str) -> Grammar:
+        parts = _expression_of("a + b: a", a), _expression_of("a + b: b", b)
+        with metered("a + b"):
+            return cls._from_expression(_ir.Sequence(parts))
+
+    def __or__(self, other: Grammar | str) -> Grammar:
         """`a | b`: a text of either."""
-        if not isinstance(other, Grammar):
+        if not isinstance(other, Grammar | str):
             return NotImplemented
         with metered("a | b"):
-            nfa = NFA()
-            for part in (self, other):
-                start, end = nfa.include(part._automaton.nfa)
-                nfa.add_epsilon(nfa.start, start)
-                nfa.add_epsilon(end, nfa.end)
-            return self._compile(nfa)
+            if isinstance(other, str):
+                other = self._from_expression(_expression_of("a | b: the str", other))
+            return self._of(self._automaton.union(other._automaton))
+
+    def __ror__(self, other: str) -> Grammar:
+        return self.__or__(other)
 
     def __repr__(self) -> str:
         return f"<Grammar of {self._automaton.table.nbytes:,} table bytes>"
+
+
+def _listed(name: str, values: Iterable[T], wanted: str) -> Iterator[tuple[str, T]]:
+    """Each value with its name, such as `parts[2]`. An endless iterator meets the step limit."""
+    if isinstance(values, str | bytes | bytearray) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of {wanted}, got {shown(values)}")
+    for index, value in enumerate(values):
+        spend(2)
+        yield f"{name}[{index}]", value
+
+
+def _expressions(name: str, parts: Iterable[Grammar | str]) -> tuple[_ir.Expression, ...]:
+    return tuple([_expression_of(*named) for named in _listed(name, parts, "Grammar or str")])
+
+
+def _expression_of(name: str, part: object) -> _ir.Expression:
+    if isinstance(part, Grammar):
+        return part._expression
+    if not isinstance(part, str):
+        raise TypeError(f"{name} must be a Grammar or a str, got {type(part).__name__}")
+    return _ir.Text(_checked_text(name, part))
+
+
+def _checked_marker(name: str, marker: object) -> str:
+    if not (text := _checked_text(name, marker)):
+        raise GrammarError(f"{name} is empty")
+    return text
 
 
 def _checked_text(name: str, text: object) -> str:
@@ -190,6 +279,13 @@ def _checked_index(name: str, value: Any, wanted: str = "an int") -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}") from None
+
+
+def _checked_count(name: str, value: object, least: int) -> int:
+    count = _checked_index(name, value)
+    if count < least:
+        raise GrammarError(f"{name} must be at least {least}, got {count}")
+    return count
 
 
 def _checked_token(name: str, token: object, wanted: str = "an int") -> int:

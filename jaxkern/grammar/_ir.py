@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from jaxkern.grammar._nfa import NFA
+from jaxkern.grammar._nfa import NFA, Rule
 from jaxkern.grammar._regular.charset import CharSet
 from jaxkern.grammar._regular.languages import Language
 
@@ -43,6 +43,9 @@ class Embedded:
     """The texts of an automaton over bytes: a schema's, a user's DFA, or a compiled grammar's."""
 
     nfa: NFA
+    # Two states of the start rule, to take only the texts between them. No edge may enter the first
+    # or leave the second. Several schemas can then share one NFA, and so their strings' rules.
+    part: Rule | None = None
 
 
 @dataclasses.dataclass(frozen=True)

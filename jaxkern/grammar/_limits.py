@@ -30,7 +30,7 @@ class UnenforceableError(GrammarError):
 
 
 class LimitError(GrammarError):
-    """A grammar is too large. No part of the compiler catches this to try another way."""
+    """A grammar is too large. To try another way after this, the compiler sets an `allowance`."""
 
     has_place = False
 
@@ -46,6 +46,7 @@ MAX_SHORTEST_TEXT = 1 << 20
 # A row nests freely to FREE_DEPTH frames, and past that only as its shortest completion demands.
 FREE_DEPTH = 40
 MAX_DEPTH = 2 * FREE_DEPTH
+DEFAULT_CAPACITY = 2 << 20  # Table bytes. Where the compiler has a choice, it stays within this.
 # A step is about a microsecond, or 128 bytes. Unlike a clock, steps are the same on every machine.
 MAX_STEPS = 3_000_000
 STEPS_AT_ONCE = 1000  # A tight loop saves up this many, as a call of `spend` costs about a step.
@@ -54,9 +55,9 @@ _steps_left: contextvars.ContextVar[list[int]] = contextvars.ContextVar("steps_l
 
 
 @contextlib.contextmanager
-def metered(place: str = "") -> Iterator[None]:
-    """Gives the enclosed compilation MAX_STEPS to spend. `place` names its whole input."""
-    token = _steps_left.set([MAX_STEPS])
+def metered(place: str = "", times: int = 1) -> Iterator[None]:
+    """Gives the enclosed compilation `times` MAX_STEPS to spend. `place` names its whole input."""
+    token = _steps_left.set([times * MAX_STEPS])
     try:
         with located(place):
             yield
@@ -92,6 +93,23 @@ def spend(steps: int) -> None:
             f"the grammar is too complex: building its states passed the limit of {MAX_STEPS:,} "
             "compiler steps"
         )
+
+
+def steps_left() -> int:
+    return _steps_left.get()[0]
+
+
+@contextlib.contextmanager
+def allowance(steps: int) -> Iterator[None]:
+    """Runs an optional attempt, which is abandoned at any limit, or once it has spent `steps`."""
+    left = _steps_left.get()
+    saved = max(left[0] - steps, 0)
+    left[0] -= saved
+    try:
+        with contextlib.suppress(LimitError):
+            yield
+    finally:
+        left[0] += saved
 
 
 def check_states(count: int) -> None:

@@ -1,4 +1,4 @@
-"""The form that every front end produces: a set of rules, each an NFA over bytes.
+"""The form that the rule IR is lowered to: a set of rules, each an NFA over bytes.
 
 A state has edges that read a symbol, ε-edges that read nothing, and calls of other rules. Together
 the rules are a nondeterministic pushdown automaton. Each stack frame also has one counter, so that
@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from jaxkern.grammar._limits import check_states, spend
@@ -53,7 +54,9 @@ class NFA:
         self.ends: dict[int, int] = {}  # Each rule's end, and the most that the rule may count.
         self.free_text: dict[int, FreeText] = {}
         self.regions: list[list[int]] = []
-        self.special_tokens: list[int] = []
+        self.quoted: set[int] = set()  # A state of each rule that is a JSON string.
+        self.special_tokens: list[int | str] = []  # Ids, and the names of markers.
+        self.has_any_text = False  # Whether `any_text` or `text_until` is a part of it.
         # For error messages: the states from each number on were made for that place in the input.
         self._places: list[tuple[int, str]] = [(0, "")]
         self.start, self.end = self.add_rule()
@@ -105,21 +108,65 @@ class NFA:
             source, state = state, state + 1
         self.edges[source] += ((1 << text[-1], target),)
 
-    def symbol_of(self, token: int) -> Symbols:
+    def symbol_of(self, token: int | str) -> Symbols:
         if token not in self.special_tokens:
             self.special_tokens.append(token)
         return 1 << (256 + self.special_tokens.index(token))
 
-    def include(self, other: NFA) -> Rule:
-        """Copies `other` in, and returns its start and end as ordinary states."""
+    def copy(self) -> NFA:
+        """An NFA with the same states, that can grow apart from this one."""
+        spend(len(self.edges) // 64)
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
+
+    def copy_rule(self, start: int, end: int, target: int) -> dict[int, int]:
+        """Copies the states from `start` to `end`, with `target` for `end`, and returns each copy.
+
+        The rules that they call are shared.
+        """
+        originals = [start]
+        copies = {end: target, start: self.add_states(1)}
+
+        def copy_of(state: int) -> int:
+            if state not in copies:
+                copies[state] = self.add_states(1)
+                originals.append(state)
+            return copies[state]
+
+        for state in originals:
+            edges, new = self.edges[state], copies[state]
+            calls, epsilons = self.calls.get(state, ()), self.epsilons.get(state, ())
+            spend(2 + len(edges) + len(calls) + len(epsilons))
+            self.edges[new] = tuple([(symbols, copy_of(to)) for symbols, to in edges])
+            if calls:
+                self.calls[new] = tuple([(rule, copy_of(to)) for rule, to in calls])
+            if epsilons:
+                self.epsilons[new] = tuple([copy_of(to) for to in epsilons])
+        regions: dict[int, int] = {}
+        for state in originals:
+            if text := self.free_text.get(state):
+                if text.region not in regions:
+                    regions[text.region] = len(self.regions)
+                    self.regions.append(
+                        [copies[s] for s in self.regions[text.region] if s in copies]
+                    )
+                self.free_text[copies[state]] = FreeText(text.room, regions[text.region], False)
+        return copies
+
+    def include(self, other: NFA, token_ids: Mapping[int | str, int | str] | None = None) -> Rule:
+        """Copies `other` in, and returns its start and end as ordinary states.
+
+        The markers that `token_ids` lists become those special tokens.
+        """
         spend(sum(map(len, other.edges)) // 2)
         shift = self.add_states(len(other.edges))
-        renamed = [self.symbol_of(token) for token in other.special_tokens]
+        renamed = [self.symbol_of((token_ids or {}).get(t, t)) for t in other.special_tokens]
 
         def rename(symbols: Symbols) -> Symbols:
             if symbols <= BYTES:
                 return symbols
-            tokens = (new for k, new in enumerate(renamed) if symbols >> (256 + k) & 1)
+            tokens = {new for k, new in enumerate(renamed) if symbols >> (256 + k) & 1}
             return symbols & BYTES | sum(tokens)
 
         self.edges[shift:] = [
@@ -130,6 +177,8 @@ class NFA:
         for state, targets in other.epsilons.items():
             self.epsilons[state + shift] = tuple([to + shift for to in targets])
         self.counted.update(state + shift for state in other.counted)
+        self.quoted.update(state + shift for state in other.quoted)
+        self.has_any_text |= other.has_any_text
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
         for state, text in other.free_text.items():
             self.free_text[state + shift] = text._replace(region=text.region + len(self.regions))

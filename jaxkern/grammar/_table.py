@@ -13,6 +13,7 @@ Table: TypeAlias = npt.NDArray[np.int32]
 
 # The header. A START of 0 means no constraint. SPECIALS is where the special tokens' ids lie.
 START, GENERATION, SPECIAL_COUNT, SPECIALS = range(4)
+NO_TOKEN = -1  # In place of an id, for a marker that the vocabulary has no special token for.
 # The compiler leaves GENERATION and the words at FINGERPRINT zero, for the guide to fill in.
 FINGERPRINT, FINGERPRINT_WORDS = 4, 4
 # After the header, each symbol's column in the rows.
@@ -40,6 +41,14 @@ DEAD = 0
 def first_record(special_count: int) -> int:
     """The offset after the header and the columns, aligned for 16-byte loads."""
     return -(-(COLUMNS + 256 + special_count) // 8) * 8
+
+
+def accept_before(table: Table, states: npt.NDArray[np.int32], symbol: int) -> None:
+    """Makes each of `states` accept, if `symbol` would complete the text there."""
+    in_rows = table[table[states + ROW] + table[COLUMNS + symbol]]
+    entries = np.where(table[states + SYMBOL] == symbol, table[states + ENTRY], in_rows)
+    moves = (entries != DEAD) & (entries & KIND_MASK == MOVE)
+    table[states[moves] + FLAGS] |= table[(entries[moves] >> PAYLOAD_SHIFT) + FLAGS] & ACCEPTING
 
 
 def accepts(table: Table, text: bytes) -> bool:

@@ -9,7 +9,9 @@ import pytest
 pytest.importorskip("regress")
 
 
-@pytest.mark.parametrize(("name", "cases"), [("regexes", 200), ("schemas", 50)])
+@pytest.mark.parametrize(
+    ("name", "cases"), [("regexes", 200), ("schemas", 50), ("compositions", 15)]
+)
 @pytest.mark.parametrize("part", range(4))
 def test_random_input_agrees_with_the_oracle(name, cases, part):
     fuzzer = importlib.import_module(f"support.fuzz.{name}")

@@ -119,7 +119,7 @@ def test_the_compiler_imports_no_jax():
         (lambda: Grammar.token(-1), GrammarError, "token id"),
         (lambda: Grammar.token("</s>"), TypeError, "must be an int"),
         (lambda: Grammar.text_until(""), GrammarError, "empty"),
-        (lambda: Grammar.token(1) + "a", TypeError, "unsupported operand"),
+        (lambda: Grammar.token(1) + b"a", TypeError, "unsupported operand"),
         (lambda: Grammar.token(1).matches(1), TypeError, "str or bytes"),
     ],
 )

@@ -33,7 +33,7 @@ NEVER = 1 << 29
 class Alphabet:
     """The tokens that a completion is planned in, at a cost of 1 each."""
 
-    single_bytes: Symbols = BYTES
+    single_bytes: Symbols = BYTES  # And the symbols of any markers that are tokens.
     # Sorted. Only tokens that hold some other byte matter, as single bytes can spell the rest.
     longer_tokens: Sequence[bytes] = ()
 
@@ -75,12 +75,28 @@ def measure_in(nfa: NFA, alphabet: Alphabet) -> Distances:
     return _shortest(nfa, alphabet.single_bytes, hyperedges) if hyperedges else distances
 
 
+def union_of(nfa: NFA, first: Distances, second: Distances, second_end: int) -> Distances:
+    """For an NFA that holds the states of two others, and then a start with an ε-edge to each."""
+    shift = len(first.length)
+    ends = [
+        e if e < 0 else nfa.end if e + shift == second_end else e + shift for e in second.rule_end
+    ]
+    both = Distances(*(a + b for a, b in zip(first, second._replace(rule_end=ends), strict=True)))
+    nearest = min(nfa.epsilons[nfa.start], key=both.length.__getitem__)
+    for facts in both:
+        facts.append(facts[nearest])
+    return both
+
+
 def _shortest(nfa: NFA, single_bytes: Symbols, hyperedges: list[_Hyperedge]) -> Distances:
     """Knuth's generalization of Dijkstra's algorithm, run backwards from the end of every rule."""
     size, counted = len(nfa.edges), nfa.counted
     calls, epsilons = (sum(map(len, kind.values())) for kind in (nfa.calls, nfa.epsilons))
     spend(3 * size + 2 * calls + epsilons // 2 + sum(map(len, nfa.edges)) // 4)
-    usable = single_bytes | ~BYTES
+    # A marker may have no token, so a completion counts on its text.
+    usable = single_bytes | sum(
+        1 << 256 + k for k, token in enumerate(nfa.special_tokens) if isinstance(token, int)
+    )
     # Most states have one edge into them. A list for each would burden the garbage collector.
     first_into = [-1] * size
     more_into: dict[int, list[int]] = {}

@@ -23,17 +23,17 @@ _CELLS_AT_ONCE = 8192  # Bounds the temporary arrays, which have a column for ea
 class TableBuilder:
     """A table as it grows. Each `add_` method returns the offset of its record in `words`."""
 
-    def __init__(self, special_tokens: Sequence[int]) -> None:
+    def __init__(self, special_tokens: Sequence[int | str]) -> None:
         self.words = [0] * _table.first_record(len(special_tokens))
         self._special_tokens = special_tokens
-        self._states: list[int] = []
+        self.states: list[int] = []
         # A row comes in two parts, as many states have the same pushes but differ in the rest.
         self._push_rows: list[Row] = [()]
         self._rows: dict[tuple[Row, int], int] = {((), 0): 0}
 
     def add_state(self) -> int:
         offset = len(self.words)
-        self._states.append(offset)
+        self.states.append(offset)
         self.words += (0, -1, DEAD, 0, 0, -1, 0, 0)  # No transitions, and no free text.
         return offset
 
@@ -80,7 +80,7 @@ class TableBuilder:
         words, special_tokens = self.words, self._special_tokens
         symbol_count = 256 + len(special_tokens)
         words[_table.SPECIAL_COUNT], words[_table.SPECIALS] = len(special_tokens), len(words)
-        words += special_tokens
+        words += [_table.NO_TOKEN if isinstance(token, str) else token for token in special_tokens]
 
         spend(sum(len(row) + len(self._push_rows[pushes]) for row, pushes in self._rows) // 2)
         sets: dict[Symbols, int] = {}
@@ -113,6 +113,6 @@ class TableBuilder:
             matrix[row_of[cell], column] = entry_of[cell]
 
         table[_table.COLUMNS : _table.COLUMNS + symbol_count] = columns
-        row_fields = np.asarray(self._states) + _table.ROW
+        row_fields = np.asarray(self.states) + _table.ROW
         table[row_fields] = len(words) + table[row_fields] * len(examples)
         return table

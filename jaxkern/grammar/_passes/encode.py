@@ -11,13 +11,14 @@ So `\w{100}` costs 100 states and one decoder, and not 100 decoders.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED, FreeText, Symbols
 from jaxkern.grammar._regular import charset
 from jaxkern.grammar._regular.charset import EVERY, PLAIN, CharSet
-from jaxkern.grammar._regular.languages import Language
+from jaxkern.grammar._regular.languages import Language, Moves
 
 _ASCII = charset.span(0, 0x7F)
 UNESCAPED_ASCII = charset.span(0x20, 0x7F) & ~charset.of('"\\')
@@ -102,24 +103,44 @@ class Encoder:
         """Adds `language` after `source`, and returns the states where its texts end."""
         if not language:
             return []
-        nfa, one_byte = self._nfa, self._one_byte
+        nfa = self._nfa
         first = nfa.add_states(len(language.moves))
         spend(2 * len(language.moves) + sum(map(len, language.moves)) // 2)
         nfa.add_epsilon(source, first)
         for state, moves in enumerate(language.moves, start=first):
             for chars, target in moves:
-                direct = chars & one_byte
-                if direct:
-                    nfa.edges[state] += ((direct, first + target),)
-                if direct != chars:
-                    spend(2 + charset.weight(chars) // 8)
-                    # A needless escape, such as `\/`, is allowed only where any character is.
-                    called = chars if chars == EVERY and self._escapes else chars ^ direct
-                    nfa.add_call(state, self._decoder_for(called), first + target)
+                self.add_characters(state, chars, first + target)
+        if self._escapes:
+            nfa.quoted.add(first)
         if counted:
             nfa.counted.update(range(first, first + len(language.moves)))
         self._mark_free_text(language, first, counted)
         return [state for state, end in enumerate(language.accepting, start=first) if end]
+
+    def add_characters(self, source: int, chars: CharSet, target: int) -> None:
+        """Adds the ways to read one of `chars`."""
+        direct = chars & self._one_byte
+        if direct:
+            self._nfa.edges[source] += ((direct, target),)
+        if direct != chars:
+            spend(2 + charset.weight(chars) // 8)
+            # A needless escape, such as `\/`, is allowed only where any character is.
+            called = chars if chars == EVERY and self._escapes else chars ^ direct
+            self._nfa.add_call(source, self._decoder_for(called), target)
+
+    def add_text(self, source: int, text: str, target: int) -> None:
+        """Adds a path that reads `text`, which is not empty."""
+        spend(len(text))
+        first = self._nfa.add_states(len(text) - 1)
+        targets = [*range(first, first + len(text) - 1), target]
+        for character, following in zip(text, targets, strict=True):
+            self.add_characters(source, charset.single(character), following)
+            source = following
+
+    def mark_endless_text(self, moves: list[Moves], states: Sequence[int]) -> None:
+        """Marks those of `states` from which `moves`, which may overlap, read any plain text."""
+        rooms = _rooms(moves)
+        self._mark(moves, states, {s: room for s, room in rooms.items() if room == UNBOUNDED})
 
     def _decoder_for(self, chars: CharSet) -> int:
         start = self._decoders.get(chars)
@@ -137,24 +158,28 @@ class Encoder:
         # Only a set that reaches the last character, and so is negative, can complete PLAIN.
         if not any(chars < 0 for moves in language.moves for chars, _ in moves):
             return
-        rooms = _counted_rooms(language) if counted else _rooms(language)
+        rooms = _counted_rooms(language) if counted else _rooms(language.moves)
+        self._mark(language.moves, range(first, first + len(language.moves)), rooms)
+
+    def _mark(self, moves: list[Moves], states: Sequence[int], rooms: dict[int, int]) -> None:
         regions = self._nfa.regions
         whole = len(regions)
-        regions.append([first + state for state in rooms])
+        if rooms:
+            regions.append([states[state] for state in rooms])
         for state, room in rooms.items():
             region = whole
-            if any(to == state and not PLAIN & ~chars for chars, to in language.moves[state]):
+            if any(to == state and not PLAIN & ~chars for chars, to in moves[state]):
                 region = len(regions)
-                regions.append([first + state])
-            self._nfa.free_text[first + state] = FreeText(room, region, self._escapes)
+                regions.append([states[state]])
+            self._nfa.free_text[states[state]] = FreeText(room, region, self._escapes)
 
 
-def _rooms(language: Language) -> dict[int, int]:
+def _rooms(all_moves: list[Moves]) -> dict[int, int]:
     """The states from which length alone decides whether plain text is allowed, and that length."""
-    sources: list[list[int]] = [[] for _ in language.moves]
+    sources: list[list[int]] = [[] for _ in all_moves]
     rooms: dict[int, int] = {}
     bounded = []
-    for state, moves in enumerate(language.moves):
+    for state, moves in enumerate(all_moves):
         missing = PLAIN
         for chars, target in moves:
             if chars & PLAIN:
@@ -170,7 +195,7 @@ def _rooms(language: Language) -> dict[int, int]:
             if source not in seen:
                 seen.add(source)
                 bounded.append(source)
-                after = {rooms.get(to) for chars, to in language.moves[source] if chars & PLAIN}
+                after = {rooms.get(to) for chars, to in all_moves[source] if chars & PLAIN}
                 if state in rooms and len(after) == 1:
                     rooms[source] = rooms[state] + 1
     return rooms | {state: UNBOUNDED for state in range(len(sources)) if state not in seen}

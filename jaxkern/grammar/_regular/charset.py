@@ -96,6 +96,7 @@ def partition(labelled: Iterable[tuple[int, T]]) -> list[tuple[int, tuple[T, ...
 
 
 # Most tokens hold none of these, and where a grammar takes any text without them, a length check
-# settles those tokens. They end a JSON string, a line, or a usual marker such as `</think>`.
-NOT_PLAIN = "".join(map(chr, range(0x20))) + '"\\>`\u2028\u2029'
+# settles those tokens. They end a JSON string, a line, or a usual marker such as `</think>`
+# or `[TOOL_CALLS]`.
+NOT_PLAIN = "".join(map(chr, range(0x20))) + '"\\>]`\x7f\u2028\u2029'
 PLAIN: CharSet = ~of(NOT_PLAIN)

@@ -253,3 +253,26 @@ def through_marker(marker: str) -> Language:
         moves.append([(charset.single(character), matched) for character, matched in row.items()])
         moves[-1].append((_rest_of(moves[-1]), 0))
     return Language([*moves, []], [False] * len(marker) + [True])
+
+
+def without_markers(markers: Iterable[str]) -> Language:
+    """Texts that hold none of `markers` (Aho and Corasick)."""
+    markers = set(markers)
+    spend(sum(len(marker) ** 2 for marker in markers) // 128)
+    # A state is the longest end of the text that starts a marker.
+    following: dict[str, dict[str, None]] = {"": {}}
+    for marker in sorted(markers):
+        for length, character in enumerate(marker):
+            following.setdefault(marker[:length], {})[character] = None
+
+    def follow(text: str) -> Iterable[tuple[CharSet, str]]:
+        spend(len(text))
+        after: dict[str, str | None] = {}  # None once a marker is complete.
+        for start in range(len(text) + 1):
+            for character in following.get(text[start:], ()):
+                longer = text[start:] + character
+                after[character] = None if longer in markers else after.get(character, longer)
+        yield from ((charset.single(c), end) for c, end in after.items() if end is not None)
+        yield ~charset.of(after), ""
+
+    return explore("", follow, lambda _: True)

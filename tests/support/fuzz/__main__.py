@@ -10,9 +10,9 @@ import time
 import traceback
 
 from ..time_limit import OutOfTime
-from . import regexes, schemas
+from . import compositions, regexes, schemas
 
-FUZZERS = {"regex": regexes, "schema": schemas}
+FUZZERS = {"regex": regexes, "schema": schemas, "composition": compositions}
 
 
 def main():

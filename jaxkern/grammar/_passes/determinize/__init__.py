@@ -19,15 +19,15 @@ frame. Here the text after the call is 1 byte if A ends, and 3 if only B does. T
 lesser, 1, and B's states carry the other 2 as a *residual*, as in the determinization of weighted
 automata. So after `[2` the state needs 1 + 2 bytes and the frame 1, which is the length of `]yyy`.
 
-The construction needs the NFA to be visibly pushdown: in any one state, a byte pushes, pops or does
-neither, whichever rule reads it. A byte that one rule pushes on and another just reads is a
-`Conflict`. That rules which start together also end together is assumed, and true of every front
-end, whose rules are JSON's strings, arrays and objects, and single characters.
+The construction is exact where the NFA is visibly pushdown: in any one state, a byte pushes, pops
+or does neither, whichever rule reads it. `conflicts` checks that for every entry.
 
 `subsets` drives the construction. `states` numbers the sets, `entries` makes their transitions,
-`calls` makes the pushes and their returns, and `exits` finds which returns a call needs.
+`calls` makes the pushes and their returns, `exits` finds which returns a call needs, and
+`free_text` marks the states where the mask has a shortcut.
 """
 
-from jaxkern.grammar._passes.determinize.subsets import Conflict, determinize
+from jaxkern.grammar._passes.determinize.conflicts import Conflict, Conflicts, OnConflict
+from jaxkern.grammar._passes.determinize.subsets import Determinized, check_overlap, determinize
 
-__all__ = ["Conflict", "determinize"]
+__all__ = ["Conflict", "Conflicts", "Determinized", "OnConflict", "check_overlap", "determinize"]

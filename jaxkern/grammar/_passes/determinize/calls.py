@@ -38,7 +38,7 @@ class Calls:
         self._length, self._rule_end = distances.length, distances.rule_end
         self._callers: dict[int, list[_Call]] = {}  # By the callee's first state.
 
-    def call_of(self, pushes: tuple[Push, ...]) -> int:
+    def call_of(self, pushes: list[Push], carried: list[Item]) -> int:
         """The offset of a new record that makes all of `pushes` in one frame."""
         spend(10 + 3 * len(pushes))
         states, rule_end = self._states, self._rule_end
@@ -54,11 +54,11 @@ class Calls:
         call = _Call(
             offset, {rule: tuple(items) for rule, items in targets.items()}, states.residual_depth
         )
-        states.note_only_rule(offset, [item for item, _ in pushes])
+        states.note_only_rule(offset, [item for item, _ in pushes] + carried)
 
         if max(after.values()) == least < NEVER:
             states.residual_depth = 0
-            callee = states.state_of([inside for _, inside in pushes])
+            seeds = [inside for _, inside in pushes]
         else:
             states.residual_depth += 1
             residual = {rule: NEVER if n == NEVER else n - least for rule, n in after.items()}
@@ -66,7 +66,8 @@ class Calls:
                 residual = {
                     rule: n if n in (0, NEVER) else _LARGE_RESIDUAL for rule, n in residual.items()
                 }
-            callee = states.state_of([s | residual[rule_end[s]] << STATE_BITS for _, s in pushes])
+            seeds = [s | residual[rule_end[s]] << STATE_BITS for _, s in pushes]
+        callee = states.state_of(seeds + carried)
         self._table.words[offset + _table.CALLEE] = callee
         self._callers.setdefault(callee, []).append(call)
         self._add_returns(call, self._exits.of(callee))
@@ -90,7 +91,9 @@ class Calls:
         while new:
             number = new.bit_length() - 1
             new ^= 1 << number
-            seeds = [seed for rule in self._exits.rules[number] for seed in call.targets[rule]]
+            rules, carried = self._exits.by_number[number]
+            seeds = [seed for rule in rules for seed in call.targets[rule]]
+            seeds += carried
             spend(3 + len(seeds) + (number >> 12))
             state = call.returns[number] = self._states.state_of(seeds)
             if call.offset not in self._exits.only_rule:

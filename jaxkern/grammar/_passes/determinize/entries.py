@@ -7,13 +7,14 @@ while it is at most 4, and then nowhere:
     guard(2, {short, long}, guard(4, {long}, dead))
 """
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, TypeAlias
 
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED, Symbols
-from jaxkern.grammar._passes.determinize.calls import Calls, Push
+from jaxkern.grammar._passes.determinize.calls import Calls
+from jaxkern.grammar._passes.determinize.conflicts import Resolver, Targets
 from jaxkern.grammar._passes.determinize.exits import Exits
 from jaxkern.grammar._passes.determinize.states import STATE_MASK, Item, States
 from jaxkern.grammar._passes.distances import Distances
@@ -21,14 +22,20 @@ from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._regular.charset import partition
 from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, POP, PUSH
 
-# All that one symbol leads to: items in the same frame, or pushes.
-Targets: TypeAlias = tuple[Item, ...] | tuple[Push, ...]
+
+@dataclasses.dataclass(slots=True)
+class Pushes:
+    """The ways to start some calls, which many states share."""
+
+    blocks: dict[Symbols, Targets]
+    symbols: Symbols
+    returns: list[Item]
+    # The number of their row of entries, once it is made. To `Exits` that row is one record, whose
+    # offset is minus the number and so is no real record's.
+    row: int = 0
 
 
-# The entries that start some calls, which many states share: their number, and their symbols. To
-# `Exits` they are one record, whose offset is minus the number and so is no real record's.
-PushRow: TypeAlias = tuple[int, Symbols]
-NO_PUSHES: PushRow = (0, 0)
+NO_PUSHES = Pushes({}, 0, [])
 
 
 class Entries:
@@ -40,45 +47,47 @@ class Entries:
         exits: Exits,
         states: States,
         calls: Calls,
+        resolver: Resolver,
     ) -> None:
-        self._nfa, self._table = nfa, table
+        self._nfa, self._table, self._resolver = nfa, table, resolver
         self._exits, self._states, self._calls = exits, states, calls
         self._max_count, self._rule_end = distances.max_count, distances.rule_end
         self._entries: dict[Targets, int] = {}
-        self._push_rows: dict[tuple[tuple[Item, int], ...], PushRow] = {}
+        self._pushes: dict[tuple[tuple[Item, int], ...], Pushes] = {}
 
-    def entries_of(self, edges: dict[Symbols, list[Item]]) -> dict[Symbols, int]:
+    def entries_of(self, targets: dict[Symbols, Targets]) -> dict[Symbols, int]:
         """The entry for each of some disjoint sets of symbols."""
         known = self._entries.get
-        return {
-            symbols: known(targets := tuple(items)) or self._entry_of(targets)
-            for symbols, items in edges.items()
-        }
+        return {on: known(group) or self._entry_of(group) for on, group in targets.items()}
 
-    def push_row_of(self, calls: tuple[tuple[Item, int], ...]) -> PushRow:
+    def pushes_of(self, calls: tuple[tuple[Item, int], ...]) -> Pushes:
         """`calls` pairs each item to return to with the start of the rule that is called."""
-        push_row = self._push_rows.get(calls)
-        if push_row is None:
+        pushes = self._pushes.get(calls)
+        if pushes is None:
             blocks = partition(
                 (symbols, (target, inside))
                 for target, rule in calls
                 for symbols, inside in self._nfa.edges[rule]
                 if self._rule_end[inside] >= 0
             )
-            row = tuple([(symbols, self._entry_of(pushes)) for symbols, pushes in blocks])
-            number = self._table.number_push_row(row)
-            self._states.note_only_rule(-number, [target for target, _ in calls])
-            if -number not in self._exits.only_rule:
-                self._exits.depend(-number, [entry for _, entry in row])
-            symbols = sum(symbols for symbols, _ in row)
-            push_row = self._push_rows[calls] = (number, symbols)
-        return push_row
+            symbols = sum(symbols for symbols, _ in blocks)
+            pushes = self._pushes[calls] = Pushes(dict(blocks), symbols, [to for to, _ in calls])
+        return pushes
 
-    def _entry_of(self, targets: tuple[Any, ...]) -> int:
+    def push_row_of(self, pushes: Pushes) -> int:
+        if not pushes.row:
+            entries = self.entries_of(pushes.blocks)
+            pushes.row = self._table.number_push_row(tuple(entries.items()))
+            self._states.note_only_rule(-pushes.row, pushes.returns)
+            if -pushes.row not in self._exits.only_rule:
+                self._exits.depend(-pushes.row, list(entries.values()))
+        return pushes.row
+
+    def _entry_of(self, targets: Targets) -> int:
         entry = self._entries.get(targets)
         if entry is None:
             spend(4 + len(targets))
-            items = targets if isinstance(targets[0], int) else [item for item, _ in targets]
+            items = [target if isinstance(target, int) else target[0] for target in targets]
             for item in items:
                 if self._max_count[item & STATE_MASK] != UNBOUNDED:
                     entry = self._guarded_entry(targets, items)
@@ -88,7 +97,7 @@ class Entries:
             self._entries[targets] = entry
         return entry
 
-    def _guarded_entry(self, targets: tuple[Any, ...], items: Sequence[Item]) -> int:
+    def _guarded_entry(self, targets: Targets, items: Sequence[Item]) -> int:
         """Each target is allowed only up to the count that leaves room to finish after it."""
         counted, ends = self._nfa.counted, self._nfa.ends
         max_count, rule_end = self._max_count, self._rule_end
@@ -114,11 +123,18 @@ class Entries:
         self._exits.depend(offset, [within, beyond])
         return offset << PAYLOAD_SHIFT | GUARD
 
-    def _unguarded_entry(self, targets: tuple[Any, ...]) -> int:
-        if not isinstance(targets[0], int):
-            return self._calls.call_of(targets) << PAYLOAD_SHIFT | PUSH
-        # Rules that start together end together, so the first target speaks for all of them.
-        if targets[0] & STATE_MASK in self._nfa.ends and targets[0] != self._nfa.end:
-            rules = frozenset([item & STATE_MASK for item in targets])
-            return self._exits.number(rules) << PAYLOAD_SHIFT | POP
-        return self._states.state_of(targets) << PAYLOAD_SHIFT | MOVE
+    def _unguarded_entry(self, targets: Targets) -> int:
+        first = targets[0]
+        if (
+            len(targets) == 1
+            and isinstance(first, int)
+            and first & STATE_MASK not in self._nfa.ends
+        ):
+            return self._states.state_of([first]) << PAYLOAD_SHIFT | MOVE  # Most entries.
+        pushes, pops, moves, carried = self._resolver.resolve(targets)
+        if pushes:
+            return self._calls.call_of(pushes, carried) << PAYLOAD_SHIFT | PUSH
+        if pops:
+            rules = frozenset([item & STATE_MASK for item in pops])
+            return self._exits.number((rules, frozenset(carried))) << PAYLOAD_SHIFT | POP
+        return self._states.state_of(moves + carried) << PAYLOAD_SHIFT | MOVE

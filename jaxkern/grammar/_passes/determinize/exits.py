@@ -6,29 +6,33 @@ pops, and all that its successors reach.
 """
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from jaxkern.grammar._limits import STEPS_AT_ONCE, spend
 from jaxkern.grammar._table import DEAD, KIND_MASK, PAYLOAD_SHIFT, POP
 
+# The rules that end on the same byte, and the items that are carried out of their frame.
+Exit: TypeAlias = tuple[frozenset[int], frozenset[int]]
+
 
 class Exits:
-    """An exit is a set of rules that end on the same byte. Sets of exits are the bits of an int."""
+    """Numbers the exits. Sets of them are the bits of an int."""
 
-    def __init__(self) -> None:
-        self.rules: list[frozenset[int]] = []  # Of each exit.
-        self._numbers: dict[frozenset[int], int] = {}
+    def __init__(self, start_rule: int) -> None:
+        self.by_number: list[Exit] = []
+        self._numbers: dict[Exit, int] = {}
         # Most records lie within one rule. That rule is their only exit, so they need no analysis.
         self.only_rule: dict[int, int] = {}
-        self._bit_of_rule: dict[int, int] = {}
+        self._bit_of_rule = {start_rule: 0}  # It never pops.
         self._reached: dict[int, int] = {}
         self._dependents: dict[int, list[int]] = {}
         self._changed: dict[int, None] = {}
 
-    def number(self, rules: frozenset[int]) -> int:
-        if rules not in self._numbers:
-            self._numbers[rules] = len(self.rules)
-            self.rules.append(rules)
-        return self._numbers[rules]
+    def number(self, exit_: Exit) -> int:
+        if exit_ not in self._numbers:
+            self._numbers[exit_] = len(self.by_number)
+            self.by_number.append(exit_)
+        return self._numbers[exit_]
 
     def of(self, record: int) -> int:
         """The exits that `record` is known to reach so far."""
@@ -36,7 +40,7 @@ class Exits:
         if rule is None:
             return self._reached.get(record, 0)
         if rule not in self._bit_of_rule:
-            self._bit_of_rule[rule] = 1 << self.number(frozenset([rule]))
+            self._bit_of_rule[rule] = 1 << self.number((frozenset([rule]), frozenset()))
         return self._bit_of_rule[rule]
 
     def depend(self, dependent: int, entries: list[int]) -> None:

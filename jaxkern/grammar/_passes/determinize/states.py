@@ -1,6 +1,6 @@
 """Gives each set of NFA states a state of the table, and lists those that are still to expand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from jaxkern.grammar import _table
@@ -18,8 +18,16 @@ STATE_MASK = (1 << STATE_BITS) - 1
 
 
 class States:
-    def __init__(self, nfa: NFA, distances: Distances, table: TableBuilder, exits: Exits) -> None:
-        self._nfa, self._table, self._exits = nfa, table, exits
+    def __init__(
+        self,
+        nfa: NFA,
+        distances: Distances,
+        table: TableBuilder,
+        exits: Exits,
+        is_wanted: Callable[[tuple[Item, ...]], bool] | None,
+    ) -> None:
+        """A set that `is_wanted` refuses is never expanded."""
+        self._nfa, self._table, self._exits, self._is_wanted = nfa, table, exits, is_wanted
         self._length, self._rule_end = distances.length, distances.rule_end
         self._closures: dict[int, tuple[int, ...]] = {}
         self._not_in_chains = {*nfa.calls, *nfa.epsilons, *nfa.ends, *nfa.counted}
@@ -40,7 +48,7 @@ class States:
                 continue
             reached = self._closures.get(state)
             if reached is None:
-                reached = self._closures[state] = self._closure(state)
+                reached = self._closures[state] = self.closure(state)
             if len(reached) > 8:
                 spend(len(reached) // (8 if seed == state else 3))
             found.update(reached if seed == state else map((seed - state).__add__, reached))
@@ -48,6 +56,8 @@ class States:
         offset = self.offsets.get(items)
         if offset is None:
             offset = self.offsets[items] = self._table.add_state()
+            if self._is_wanted and not self._is_wanted(items):
+                return offset
             if len(items) == 1:
                 self._add_chain(offset, items[0])
                 return offset
@@ -64,7 +74,7 @@ class States:
                 return
         self._exits.only_rule[record] = rule
 
-    def _closure(self, start: int) -> tuple[int, ...]:
+    def closure(self, start: int) -> tuple[int, ...]:
         """The live states that ε-edges lead to, less those that have nothing but ε-edges."""
         nfa, rule_end = self._nfa, self._rule_end
         reached, seen = [start], {start}

@@ -1,13 +1,20 @@
 """The subset construction's worklist: expands each state of the table until no new one appears."""
 
+from collections.abc import Callable
 from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import LimitError, spend
-from jaxkern.grammar._nfa import NFA, UNBOUNDED, Symbols
+from jaxkern.grammar._nfa import NFA, Symbols
 from jaxkern.grammar._passes.determinize.calls import Calls
-from jaxkern.grammar._passes.determinize.entries import NO_PUSHES, Entries
+from jaxkern.grammar._passes.determinize.conflicts import Conflicts, OnConflict, Resolver, Targets
+from jaxkern.grammar._passes.determinize.entries import NO_PUSHES, Entries, Pushes
 from jaxkern.grammar._passes.determinize.exits import Exits
+from jaxkern.grammar._passes.determinize.free_text import PLAIN_BYTES, FreeTextMarks
 from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item, States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
@@ -15,37 +22,59 @@ from jaxkern.grammar._regular.charset import partition
 from jaxkern.grammar._table import PAYLOAD_SHIFT, Table
 
 
-class Conflict(Exception):
-    """One byte both starts these calls (source, rule, target) and is read without a push."""
+class Determinized(NamedTuple):
+    table: Table
+    states: npt.NDArray[np.int32]  # The offset of each.
+    conflicts: Conflicts
 
-    def __init__(self, calls: set[tuple[int, int, int]]) -> None:
-        self.calls = calls
 
-
-def determinize(nfa: NFA, distances: Distances) -> Table:
+def determinize(nfa: NFA, distances: Distances, on_conflict: OnConflict) -> Determinized:
     """NFA states whose `rule_end` is negative are dropped as dead ends."""
-    construction = _SubsetConstruction(nfa, distances)
+    construction = _SubsetConstruction(nfa, distances, on_conflict)
     try:
-        return construction.run()
+        construction.explore()
+        return construction.finish()
     except LimitError as error:
         # The state in hand may be innocent, so this names the place that made the most states.
         made = [item & STATE_MASK for items in construction.states.offsets for item in items[:8]]
         raise error.at(nfa.commonest_place(made)) from None
 
 
+def check_overlap(nfa: NFA, distances: Distances, boundary: int) -> None:
+    """Raises `Conflict` if the union of two NFAs has one, given that neither has one alone.
+
+    The second NFA's states start at `boundary`. Only sets with states of both are explored.
+    """
+
+    # Lengths cause no conflicts. Without them there are no residuals, and so fewer sets.
+    distances = distances._replace(length=[0] * len(distances.length))
+    _SubsetConstruction(
+        nfa, distances, OnConflict.RAISE, lambda items: items[0] < boundary <= items[-1]
+    ).explore()
+
+
 class _SubsetConstruction:
-    def __init__(self, nfa: NFA, distances: Distances) -> None:
+    def __init__(
+        self,
+        nfa: NFA,
+        distances: Distances,
+        on_conflict: OnConflict,
+        is_wanted: Callable[[tuple[Item, ...]], bool] | None = None,
+    ) -> None:
         self.nfa = nfa
         self.length, self.rule_end = distances.length, distances.rule_end
+        self.may_conflict = on_conflict is not OnConflict.RAISE
         self.table = TableBuilder(nfa.special_tokens)
-        self.exits = Exits()
-        self.states = States(nfa, distances, self.table, self.exits)
+        self.exits = Exits(nfa.end)
+        self.states = States(nfa, distances, self.table, self.exits, is_wanted)
         self.calls = Calls(distances, self.table, self.exits, self.states)
-        self.entries = Entries(nfa, distances, self.table, self.exits, self.states, self.calls)
-        self.conflicts: set[tuple[int, int, int]] = set()
-        self.region_needs = [max((self.length[s] for s in r), default=0) for r in nfa.regions]
+        self.resolver = Resolver(nfa, distances, on_conflict)
+        self.entries = Entries(
+            nfa, distances, self.table, self.exits, self.states, self.calls, self.resolver
+        )
+        self.free_text = FreeTextMarks(nfa, distances, self.table.words, self.states)
 
-    def run(self) -> Table:
+    def explore(self) -> None:
         states = self.states
         self.table.words[_table.START] = states.state_of([self.nfa.start])
         while states.unexpanded:
@@ -53,10 +82,12 @@ class _SubsetConstruction:
                 offset, items, states.residual_depth = states.unexpanded.pop()
                 self.expand(offset, items)
             self.calls.add_new_returns()
-        if self.conflicts:
-            raise Conflict(self.conflicts)
+
+    def finish(self) -> Determinized:
         self.calls.write_returns()
-        return self.table.pack()
+        self.free_text.unmark_before_conflicts()
+        states = np.array(self.table.states, np.int32)
+        return Determinized(self.table.pack(), states, self.resolver.found)
 
     def expand(self, offset: int, items: tuple[Item, ...]) -> None:
         """Fills in a state's record and its transitions, which may find new states."""
@@ -87,7 +118,7 @@ class _SubsetConstruction:
                     if rule_end[rule] >= 0 and rule_end[target] >= 0:
                         calls.append((residual_bits + target, rule))
             if state in nfa.free_text:
-                self.note_free_text(offset, item, alone=len(items) == 1)
+                self.free_text.mark(offset, item, items)
         words[offset + _table.NEED] = need
         if nfa.end in items:
             words[offset + _table.FLAGS] |= _table.ACCEPTING
@@ -96,30 +127,46 @@ class _SubsetConstruction:
         if overlap:
             edges = {block: [*chain(*groups)] for block, groups in partition(edges.items())}
             spend(sum(map(len, edges.values())) // 16)
-        entries = self.entries.entries_of(edges)
-        push_row, pushed = self.entries.push_row_of(tuple(calls)) if calls else NO_PUSHES
-        if read & pushed:
-            self.note_conflict(items, read)
+        pushes = self.entries.pushes_of(tuple(calls)) if calls else NO_PUSHES
+        if read & pushes.symbols:
+            targets = self.merged(pushes, edges, need)
+            pushes = NO_PUSHES
+        else:
+            targets = {symbols: tuple(items) for symbols, items in edges.items()}
+        entries = self.entries.entries_of(targets)
+        push_row = self.entries.push_row_of(pushes) if pushes.symbols else 0
+        if self.may_conflict:
+            self.note_plain_entries(offset, targets | pushes.blocks)
         if offset not in self.exits.only_rule:
             self.exits.depend(offset, [*entries.values(), -push_row << PAYLOAD_SHIFT])
         self.table.set_transitions(offset, entries, push_row)
 
-    def note_free_text(self, offset: int, item: Item, alone: bool) -> None:
-        """Lets the mask judge plain tokens in this state by their length, where that is exact."""
-        state, words = item & STATE_MASK, self.table.words
-        room, region, quoted = self.nfa.free_text[state]
-        max_count = self.nfa.ends[self.rule_end[state]]
-        need = self.region_needs[region] + (item >> STATE_BITS)
-        # Another item could take text that this one has no room for.
-        if need < NEVER and (alone or room == max_count == UNBOUNDED):
-            words[offset + _table.FLAGS] = _table.QUOTED * quoted
-            words[offset + _table.TEXT_ROOM] = room
-            words[offset + _table.TEXT_COUNT] = max_count
-            words[offset + _table.TEXT_NEED] = need
+    def merged(
+        self, pushes: Pushes, edges: dict[Symbols, list[Item]], need: int
+    ) -> dict[Symbols, Targets]:
+        """The targets of a state in which some symbols both push and are just read."""
+        merged: dict[Symbols, Targets] = {}
+        for symbols, groups in partition([*pushes.blocks.items(), *edges.items()]):
+            targets = tuple(chain(*groups))
+            spend(2 + len(targets))
+            if symbols & pushes.symbols:
+                # A carried item pays for the frames under it, unless it is on the shortest
+                # completion, whose need must go down. Then it counts as a rule with nothing after.
+                shortest = [
+                    (self.nfa.end, item & STATE_MASK)
+                    for item in self.resolver.sides_of(targets).carried
+                    if self.resolver.need(item) < need
+                ]
+                targets = (*shortest, *targets)
+            merged[symbols] = targets
+        return merged
 
-    def note_conflict(self, items: tuple[Item, ...], read: Symbols) -> None:
-        for item in items:
-            for rule, target in self.nfa.calls.get(item & STATE_MASK, ()):
-                spend(1 + len(self.nfa.edges[rule]) // 8)
-                if any(symbols & read for symbols, _ in self.nfa.edges[rule]):
-                    self.conflicts.add((item & STATE_MASK, rule, target))
+    def note_plain_entries(self, offset: int, targets: dict[Symbols, Targets]) -> None:
+        resolver = self.resolver
+        plain = {symbols: group for symbols, group in targets.items() if symbols & PLAIN_BYTES}
+        spend(2 + len(plain))
+        conflicted = any(
+            resolver.disagree(resolver.sides_of(group)) for group in plain.values() if group[1:]
+        )
+        entries = list(self.entries.entries_of(plain).values())
+        self.free_text.note_plain_entries(offset, entries, conflicted)

@@ -1,0 +1,19 @@
+"""The passes that lower the rule IR to an NFA, in which a call pushes and pops on bytes of its own.
+
+    sum  ::= sum "+" term | term        term ::= "-" term | "(" sum ")" | [0-9]
+
+`build` makes each rule a small automaton over *atoms*, which are leaves and references, and inlines
+short rules. `loops` turns left and tail recursion into loops, and `brackets` cuts out what lies
+between brackets:
+
+    sum  ::= term ("+" term)*           term ::= "-"* (B | [0-9])           B ::= "(" sum ")"
+
+Only B recurses now, and B can have a stack frame. `expand` writes a copy of a rule in place of each
+reference, and a call in place of each bracket. It unrolls any recursion that is left.
+"""
+
+from jaxkern.grammar._passes.rules.automata import Bracket
+from jaxkern.grammar._passes.rules.build import Rules, build
+from jaxkern.grammar._passes.rules.expand import Expansion
+
+__all__ = ["Bracket", "Expansion", "Rules", "build"]
