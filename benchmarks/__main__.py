@@ -14,7 +14,13 @@ from typing import NamedTuple
 
 from benchmarks import results
 
-FILES = {"schemas": "schemas.jsonl.gz", "tokenizer": "qwen.tokenizer.json.gz"}
+FILES = {
+    "schemas": "schemas.jsonl.gz",
+    "tokenizer": "qwen.tokenizer.json.gz",
+    "gbnf_grammars": "grammars.jsonl.gz",
+    "lark_grammars": "lark.jsonl.gz",
+}
+SCHEMAS = ("schemas", "tokenizer")
 
 
 class Section(NamedTuple):
@@ -37,12 +43,21 @@ SECTIONS = {
     "sampling.rows": Section("sampling", "by_distribution"),
     "sampling.peers": Section("sampling", "against_plain_jax"),
     "sampling.flashinfer": Section("sampling", "against_flashinfer", needs=("flashinfer",)),
-    "grammar_steps": Section("grammar_steps", needs=(*FILES, "tokenizers")),
+    "grammar_steps": Section("grammar_steps", needs=(*SCHEMAS, "tokenizers")),
     "norm_model": Section("norm_model", needs=("flax", "optax")),
-    # These two keep one CPU core busy for minutes.
-    "grammar_coverage": Section("grammar_coverage", needs=(*FILES, "tokenizers"), by_default=False),
+    # These three keep one CPU core busy for minutes.
+    "grammar_coverage": Section(
+        "grammar_coverage", needs=(*SCHEMAS, "tokenizers"), by_default=False
+    ),
     "grammar_validity": Section(
-        "grammar_validity", needs=(*FILES, "tokenizers", "jsonschema", "regress"), by_default=False
+        "grammar_validity",
+        needs=(*SCHEMAS, "tokenizers", "jsonschema", "regress"),
+        by_default=False,
+    ),
+    "grammar_notations": Section(
+        "grammar_notations",
+        needs=("gbnf_grammars", "lark_grammars", "tokenizer", "tokenizers", "lark"),
+        by_default=False,
     ),
 }
 
@@ -53,7 +68,7 @@ def _arguments() -> argparse.Namespace:
         "sections",
         nargs="*",
         help=f"of {', '.join(SECTIONS)}; `norms` and `sampling` name their parts. "
-        "By default, all but the last two",
+        "By default, all but the last three",
     )
     parser.add_argument(
         "--out",
@@ -61,7 +76,7 @@ def _arguments() -> argparse.Namespace:
         default=Path("build/benchmarks"),
         help="by default %(default)s. Other sections' results in it are kept",
     )
-    parser.add_argument("--data", type=Path, help=f"a folder with {' and '.join(FILES.values())}")
+    parser.add_argument("--data", type=Path, help=f"a folder with {', '.join(FILES.values())}")
     parser.add_argument(
         "--load",
         type=Path,

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import _ir, _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
-from jaxkern.grammar._frontends import dfa, json_schema, regex
+from jaxkern.grammar._frontends import dfa, gbnf, json_schema, lark, regex
 from jaxkern.grammar._limits import GrammarError, metered, shown, spend
 from jaxkern.grammar._lowering import lower
 from jaxkern.grammar._regular import languages
@@ -132,6 +132,34 @@ class Grammar:
             except NothingMatches:
                 keys = "" if extra_properties else " (objects have only their declared keys)"
                 raise GrammarError(f"nothing satisfies the schema at #{keys}") from None
+
+    @classmethod
+    def from_gbnf(
+        cls, text: str, *, start: str = "root", max_depth: SupportsIndex | None = None
+    ) -> Grammar:
+        """The texts of a grammar in GBNF, the notation of llama.cpp. Rules may be left-recursive.
+
+        Args:
+            text: The grammar.
+            start: The rule that the whole text must match.
+            max_depth: How deep to unroll recursion that cannot be held exactly. That refuses deeper
+                texts, with a warning, and admits no invalid one. None picks a depth that fits.
+        """
+        _check_notation("from_gbnf", text, start)
+        with metered("from_gbnf"):
+            return cls._from_rules(gbnf.translate(text, start), max_depth)
+
+    @classmethod
+    def from_lark(
+        cls, text: str, *, start: str = "start", max_depth: SupportsIndex | None = None
+    ) -> Grammar:
+        """The texts that `lark.Lark(text, start=start, lexer="dynamic_complete")` parses.
+
+        Needs the `lark` extra. The arguments are those of `from_gbnf`.
+        """
+        _check_notation("from_lark", text, start)
+        with metered("from_lark"):
+            return cls._from_rules(lark.translate(text, start), max_depth)
 
     @classmethod
     def token(cls, token_id: SupportsIndex) -> Grammar:
@@ -262,6 +290,12 @@ def _checked_marker(name: str, marker: object) -> str:
     if not (text := _checked_text(name, marker)):
         raise GrammarError(f"{name} is empty")
     return text
+
+
+def _check_notation(method: str, text: object, start: object) -> None:
+    for name, value in [("text", text), ("start", start)]:
+        if not isinstance(value, str):
+            raise TypeError(f"{method}: {name} must be a str, got {type(value).__name__}")
 
 
 def _checked_text(name: str, text: object) -> str:

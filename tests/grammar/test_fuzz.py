@@ -10,7 +10,14 @@ pytest.importorskip("regress")
 
 
 @pytest.mark.parametrize(
-    ("name", "cases"), [("regexes", 200), ("schemas", 50), ("compositions", 15)]
+    ("name", "cases"),
+    [
+        ("regexes", 200),
+        ("schemas", 50),
+        ("compositions", 15),
+        ("gbnf_grammars", 25),
+        ("lark_grammars", 20),
+    ],
 )
 @pytest.mark.parametrize("part", range(4))
 def test_random_input_agrees_with_the_oracle(name, cases, part):

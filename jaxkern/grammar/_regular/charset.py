@@ -41,6 +41,13 @@ def single(character: str) -> CharSet:
     return span(ord(character), ord(character))
 
 
+def only_member(chars: CharSet) -> str | None:
+    """The character of a set that has just one."""
+    if chars <= 0 or chars.bit_count() > 1:
+        return None
+    return chr(code_point_bits(chars).bit_length() - 1)
+
+
 def of(characters: Iterable[str]) -> CharSet:
     chars = 0
     for character in characters:

@@ -12,6 +12,7 @@ from jaxkern.grammar._regular import charset
 from jaxkern.grammar._regular.charset import EVERY, CharSet
 
 Key = TypeVar("Key", bound=Hashable)
+Label = TypeVar("Label", bound=Hashable)
 Moves = list[tuple[CharSet, int]]
 _DEAD = -1
 # Python negates all of a negative int to mask it, however small the mask is.
@@ -82,6 +83,26 @@ def explore(
     accepts: Callable[[Key], bool],
 ) -> Language:
     """The language of a deterministic automaton given by functions of its states."""
+    keys, moves = _reachable(start, follow)
+    return _reduce(moves, [accepts(key) for key in keys])
+
+
+def classify(
+    start: Key,
+    follow: Callable[[Key], Iterable[tuple[CharSet, Key]]],
+    label_of: Callable[[Key], Label | None],
+) -> dict[Label, Language]:
+    """As `explore`, with a language for each label: the texts that lead to a state that has it."""
+    keys, moves = _reachable(start, follow)
+    labels = [label_of(key) for key in keys]
+    distinct = [label for label in dict.fromkeys(labels) if label is not None]
+    spend(len(distinct) * sum(2 + len(row) for row in moves))
+    return {label: _reduce(moves, [label == other for other in labels]) for label in distinct}
+
+
+def _reachable(
+    start: Key, follow: Callable[[Key], Iterable[tuple[CharSet, Key]]]
+) -> tuple[list[Key], list[Moves]]:
     keys = [start]
     numbers = {start: 0}
     moves: list[Moves] = []
@@ -97,7 +118,7 @@ def explore(
         moves.append([(chars, number) for number, chars in row.items()])
         spend(steps)
         check_states(len(keys))
-    return _reduce(moves, [accepts(key) for key in keys])
+    return keys, moves
 
 
 def _reduce(moves: list[Moves], accepting: list[bool]) -> Language:

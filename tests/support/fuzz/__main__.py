@@ -10,9 +10,15 @@ import time
 import traceback
 
 from ..time_limit import OutOfTime
-from . import compositions, regexes, schemas
+from . import compositions, gbnf_grammars, lark_grammars, regexes, schemas
 
-FUZZERS = {"regex": regexes, "schema": schemas, "composition": compositions}
+FUZZERS = {
+    "regex": regexes,
+    "schema": schemas,
+    "composition": compositions,
+    "gbnf": gbnf_grammars,
+    "lark": lark_grammars,
+}
 
 
 def main():
