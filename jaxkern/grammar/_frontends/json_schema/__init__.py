@@ -10,7 +10,9 @@ a shape says of its items or members stays unexpanded, as one of `terms`, so rec
 Number(integer, > 4) alone, since every array satisfies `maximum`. `writer` then writes each shape
 into the NFA, and asks the solver for the shapes of each term that it meets.
 
-`loading` parses the input, and `document` resolves its references.
+`loading` parses the input, and `document` resolves its references. `gemma` and `parameter_tags`
+write the syntaxes that some tool calls use in place of JSON, and `parts` writes several schemas
+into one NFA. `validation` judges a value by the same shapes.
 """
 
 from typing import Any
@@ -22,7 +24,7 @@ from jaxkern.grammar._frontends.json_schema.writer import Writer
 from jaxkern.grammar._limits import GrammarError, cached, located, shown
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._regular import charset, unicode
-from jaxkern.grammar._regular.languages import Language
+from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
 _JSON_SPACE = charset.of(" \t\n\r")
 
@@ -31,26 +33,32 @@ def translate(
     schema: Any, whitespace: str, extra_properties: bool, lenient: bool
 ) -> tuple[NFA, list[str]]:
     """The schema's NFA, and a message for each keyword that `lenient` dropped."""
-    if not isinstance(whitespace, str):
-        raise TypeError(
-            f"from_json_schema: whitespace must be a regex as a str, got {shown(whitespace)}"
-        )
+    writer = Writer(whitespace_language("from_json_schema", whitespace), extra_properties)
     document = Document(schema, lenient)
-    with located("from_json_schema: whitespace"):
-        language = _whitespace_language(whitespace)
-    writer = Writer(Solver(document), language, extra_properties)
-    return writer.write(document.root), list(document.dropped)
+    solver, nfa = Solver(document), writer.nfa
+    writer.write(solver, solver.term_of(document.root), nfa.start, nfa.end)
+    return nfa, list(document.dropped)
 
 
-@cached
-def _whitespace_language(whitespace: str) -> Language:
-    written = regex.full_match(whitespace)
-    characters = {chars for moves in written.moves for chars, _ in moves}
-    # `\s` is the natural way to ask for white space, so the members that JSON lacks are left out.
-    language = written & Language([[(_JSON_SPACE, 0)]], [True])
-    if not language or any(c & ~_JSON_SPACE and c & ~unicode.python_class("s") for c in characters):
+def whitespace_language(caller: str, whitespace: object) -> Language:
+    if not isinstance(whitespace, str):
+        raise TypeError(f"{caller}: whitespace must be a regex as a str, got {shown(whitespace)}")
+    with located(f"{caller}: whitespace"):
+        language = _spaces_of(whitespace)
+    if not language:
         raise GrammarError(
-            "from_json_schema: whitespace must match only spaces, tabs and line ends, got "
+            f"{caller}: whitespace must match only spaces, tabs and line ends, got "
             f"{shown(whitespace)}"
         )
     return language
+
+
+@cached
+def _spaces_of(whitespace: str) -> Language:
+    """Empty if the regex matches anything else."""
+    written = regex.full_match(whitespace)
+    characters = {chars for moves in written.moves for chars, _ in moves}
+    # `\s` is the natural way to ask for white space, so the members that JSON lacks are left out.
+    if any(c & ~_JSON_SPACE and c & ~unicode.python_class("s") for c in characters):
+        return NO_TEXT
+    return written & Language([[(_JSON_SPACE, 0)]], [True])

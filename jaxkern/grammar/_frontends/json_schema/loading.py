@@ -26,15 +26,19 @@ def load(source: Any) -> Any:
         return source.model_json_schema()
     if isinstance(source, Mapping | bool):
         return source
-    name = "the schema"
+    return parse("from_json_schema: schema", source, "the schema")
+
+
+def parse(argument: str, source: Any, name: str) -> Any:
+    """Reads JSON from text, bytes or a file. Errors speak of the `argument`, or of it by `name`."""
     if isinstance(source, os.PathLike):
         name = os.fspath(source)
         with Path(source).open("rb") as file:
             source = file.read(MAX_BYTES + 1)
     if not isinstance(source, str | bytes | bytearray):
         raise TypeError(
-            "from_json_schema: schema must be a dict, JSON text or bytes, a Path or a pydantic "
-            f"model, got {type(source).__name__}"
+            f"{argument} must be a dict, JSON text or bytes, a Path or a pydantic model, got "
+            f"{type(source).__name__}"
         )
     if len(source) > MAX_BYTES:
         raise LimitError(f"{name} is longer than the limit of {MAX_BYTES:,} bytes")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from jaxkern.grammar._frontends.json_schema import numbers
-from jaxkern.grammar._frontends.json_schema.document import Node
 from jaxkern.grammar._frontends.json_schema.shapes import (
     Array,
     Literal,
@@ -23,6 +22,7 @@ from jaxkern.grammar._limits import located, spend
 from jaxkern.grammar._nfa import NFA, Rule
 from jaxkern.grammar._passes.encode import UNESCAPED_ASCII, Encoder
 from jaxkern.grammar._regular import languages
+from jaxkern.grammar._regular.charset import CharSet
 from jaxkern.grammar._regular.languages import ANY_TEXT, Language
 
 # `uniqueItems` takes a state for each set of the values that an item can have.
@@ -34,7 +34,7 @@ Key = TypeVar("Key", bound=Hashable)
 T = TypeVar("T")
 
 
-class _States(Generic[Key]):
+class States(Generic[Key]):
     """NFA states by key, made on first use. `visit` is a worklist of those not yet visited."""
 
     def __init__(self, nfa: NFA) -> None:
@@ -53,6 +53,20 @@ class _States(Generic[Key]):
         while self._unvisited:
             key = self._unvisited.pop()
             yield key, self._states[key]
+
+
+class Elements(NamedTuple, Generic[Key]):
+    """What may stand in an array or an object, with a key for how far it has come."""
+
+    start: Key
+    may_close: Callable[[Key], bool]
+    # `write_next(key, source, ended)` writes each element that can come next, from `source` to the
+    # state of `ended` for the key after it.
+    write_next: Callable[[Key, int, States[Key]], None]
+
+
+# Writes a member, given its keys and its value, from one state to another.
+WriteMember: TypeAlias = Callable[[String, Term, int, int], None]
 
 
 class _Items(NamedTuple):
@@ -86,13 +100,32 @@ def _meeting(term: Term, shape: Array | Object, met: Sequence[int]) -> Term:
     return term
 
 
+def texts_and_bound(
+    shape: String, within: Language, one_byte: CharSet
+) -> tuple[Language, int | None]:
+    """The shape's texts that lie `within` a language, and the length to which to count them."""
+    language = shape.sure if shape.values is None else languages.one_of(shape.values)
+    language &= within
+    # A guard leaves room for the completion that has the fewest bytes. That has the fewest
+    # characters too, unless some character can only be written in several bytes.
+    uneven = (not chars & one_byte for moves in language.moves for chars, _ in moves)
+    longest, unrolled = shape.longest, None
+    if longest is not None and longest <= _MAX_UNROLLED_LENGTH and any(uneven):
+        longest, unrolled = None, longest
+    return language & languages.of_length(shape.shortest, unrolled), longest
+
+
 def _byte(character: str) -> int:
     return 1 << ord(character)
 
 
 class Writer:
-    def __init__(self, solver: Solver, whitespace: Language, extra_properties: bool) -> None:
-        self.solver, self.whitespace, self.extra_properties = solver, whitespace, extra_properties
+    """Writes JSON. The schemas that one writer is given share their common rules."""
+
+    solver: Solver  # Of the schema that is being written.
+
+    def __init__(self, whitespace: Language, extra_properties: bool) -> None:
+        self.whitespace, self.extra_properties = whitespace, extra_properties
         self.nfa = NFA()
         self.plain = Encoder(self.nfa, escapes=False)
         self.quoted = Encoder(self.nfa, escapes=True)
@@ -100,8 +133,9 @@ class Writer:
         self.unwritten: list[tuple[Array | Object, Rule, str]] = []
         self.place = "#"  # Of the subschema that is being written.
 
-    def write(self, root: Node) -> NFA:
-        self.value(self.solver.term_of(root), self.nfa.start, self.nfa.end)
+    def write(self, solver: Solver, root: Term, source: int, target: int) -> None:
+        self.solver = solver
+        self.root(root, source, target)
         while self.unwritten:
             shape, rule, place = self.unwritten.pop()
             self.move_to(place)
@@ -110,7 +144,9 @@ class Writer:
                     self.array(shape, rule)
                 else:
                     self.object(shape, rule)
-        return self.nfa
+
+    def root(self, term: Term, source: int, target: int) -> None:
+        self.value(term, source, target)
 
     def move_to(self, place: str) -> None:
         self.place = place
@@ -192,16 +228,7 @@ class Writer:
         return start
 
     def string(self, shape: String) -> int:
-        language, longest = shape.sure, shape.longest
-        if shape.values is not None:
-            language = languages.one_of(shape.values)
-        # A guard leaves room for the completion that has the fewest bytes. That has the fewest
-        # characters too, unless some character can only be written in several bytes.
-        uneven = (not chars & UNESCAPED_ASCII for moves in language.moves for chars, _ in moves)
-        unrolled = None
-        if longest is not None and longest <= _MAX_UNROLLED_LENGTH and any(uneven):
-            longest, unrolled = None, longest
-        language &= languages.of_length(shape.shortest, unrolled)
+        language, longest = texts_and_bound(shape, ANY_TEXT, UNESCAPED_ASCII)
         nfa = self.nfa
         rule, opened = nfa.add_rule(longest), nfa.add_state()
         nfa.add_edge(rule.start, _byte('"'), opened)
@@ -210,21 +237,12 @@ class Writer:
         return rule.start
 
     def sequence(
-        self,
-        rule: Rule,
-        brackets: str,
-        most: int | None,
-        start: Key,
-        may_close: Callable[[Key], bool],
-        write_next: Callable[[Key, int, _States[Key]], None],
+        self, rule: Rule, brackets: str, most: int | None, elements: Elements[Key]
     ) -> None:
-        """Writes brackets and commas round elements, with a key for how far they have come.
-
-        `write_next(key, source, ended)` writes each element that can come next, from `source` to
-        the state of `ended` for the key after it.
-        """
+        """Writes brackets and commas round elements."""
         nfa = self.nfa
-        ended: _States[Key] = _States(nfa)
+        start, may_close, write_next = elements
+        ended: States[Key] = States(nfa)
         starts: dict[Key, int] = {}
 
         def add_choices(key: Key, state: int, is_first: bool) -> None:
@@ -249,7 +267,7 @@ class Writer:
             len(shape.prefix), shape.fewest, *(some.first for some in shape.contains)
         )
 
-        def write_next(key: _Items, source: int, ended: _States[_Items]) -> None:
+        def write_next(key: _Items, source: int, ended: States[_Items]) -> None:
             written = min(key.written + 1, last_distinct)
             for index, value in enumerate(values or ()):
                 if index not in key.used:
@@ -269,7 +287,7 @@ class Writer:
             return key.written >= shape.fewest and not key.unmet
 
         start = _Items(0, frozenset(range(len(shape.contains))), frozenset())
-        self.sequence(rule, "[]", shape.most, start, may_close, write_next)
+        self.sequence(rule, "[]", shape.most, Elements(start, may_close, write_next))
 
     def distinct_values(self, shape: Array) -> list[Shape] | None:
         """Under `uniqueItems`, the few values that an item can have."""
@@ -295,16 +313,32 @@ class Writer:
         return None
 
     def object(self, shape: Object, rule: Rule) -> None:
-        nfa = self.nfa
-        is_closed = shape.declared is not None and not self.extra_properties
+        for names in self.key_orders(shape):
+            self.sequence(rule, "{}", shape.most, self.members(shape, names, self.member))
+
+    def is_closed(self, shape: Object) -> bool:
+        return shape.declared is not None and not self.extra_properties
+
+    def key_orders(self, shape: Object) -> list[list[str]]:
+        """The orders in which to offer the named keys. None, if no object can be written."""
         spend(len(shape.named) // 4)
         names = list(dict.fromkeys([*(shape.declared or ()), *shape.named]))
-        if is_closed:
-            wanted = shape.asked_for.union(shape.declared or ())
-            if not shape.required <= wanted:
-                return
-            names = [name for name in names if name in wanted]
-        extras = [] if is_closed else self.undeclared(shape)
+        if not self.is_closed(shape):
+            return [names]
+        wanted = shape.asked_for.union(shape.declared or ())
+        return [[name for name in names if name in wanted]] if shape.required <= wanted else []
+
+    def member(self, keys: String, term: Term, source: int, target: int) -> None:
+        keyed = self.nfa.add_state()
+        self.key(keys, source, keyed)
+        self.value(term, self.after_punctuation(self.after_whitespace(keyed), ":"), target)
+
+    def key(self, keys: String, source: int, target: int) -> None:
+        self.nfa.add_call(source, self.rule_for(keys), target)
+
+    def members(self, shape: Object, names: list[str], write: WriteMember) -> Elements[_Members]:
+        nfa = self.nfa
+        extras = [] if self.is_closed(shape) else self.undeclared(shape)
         fewest = shape.fewest if shape.fewest > len(shape.required) else 0
         if extras and fewest > len(names) + 1:
             reason = "undeclared keys would have to differ from each other"
@@ -314,14 +348,9 @@ class Writer:
             (i for i, name in enumerate(names) if name in shape.required), default=-1
         )
         # The states from which the named key at a position, or a later one, can start.
-        named: _States[_Members] = _States(nfa)
+        named: States[_Members] = States(nfa)
 
-        def write_member(key_rule: int, term: Term, source: int, target: int) -> None:
-            keyed = nfa.add_state()
-            nfa.add_call(source, key_rule, keyed)
-            self.value(term, self.after_punctuation(self.after_whitespace(keyed), ":"), target)
-
-        def write_named(key: _Members, source: int, ended: _States[_Members]) -> None:
+        def write_named(key: _Members, source: int, ended: States[_Members]) -> None:
             name = names[key.position]
             following = key._replace(position=key.position + 1)
             for met in _subsets([i for i in sorted(key.unmet) if shape.contains[i].covers(name)]):
@@ -330,11 +359,11 @@ class Writer:
                 after = following._replace(
                     missing=max(key.missing - 1, 0), unmet=key.unmet - {*met}
                 )
-                write_member(self.rule_for(String(values=(name,))), term, source, ended[after])
+                write(String(values=(name,)), term, source, ended[after])
             if name not in shape.required and following.position < len(names):
                 nfa.add_epsilon(source, named[following])
 
-        def write_next(key: _Members, source: int, ended: _States[_Members]) -> None:
+        def write_next(key: _Members, source: int, ended: States[_Members]) -> None:
             if key.position < len(names):
                 nfa.add_epsilon(source, named[key])
             for place, state in named.visit():
@@ -348,13 +377,13 @@ class Writer:
                 after = _Members(
                     len(names), max(key.missing - 1, 0), key.unmet - meets, not is_last
                 )
-                write_member(self.rule_for(String(keys, keys)), term, source, ended[after])
+                write(String(keys, keys), term, source, ended[after])
 
         def may_close(key: _Members) -> bool:
             return key.position > last_required and not key.missing and not key.unmet
 
         start = _Members(0, fewest, frozenset(range(len(shape.contains))), True)
-        self.sequence(rule, "{}", shape.most, start, may_close, write_next)
+        return Elements(start, may_close, write_next)
 
     def undeclared(self, shape: Object) -> list[tuple[Language, Term, frozenset[int]]]:
         """Kinds of member that are not named: their keys, values, and the `contains` they meet."""
