@@ -13,6 +13,7 @@ from jaxkern._ops.compare import Comparison, allclose, assert_close, compare
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.sample import log_probs, sample
 from jaxkern._ops.splice import merge_embeddings, splice
+from jaxkern._tools import Reply, ToolCall, Tools, ToolStyle
 from jaxkern._version import __version__ as __version__
 from jaxkern.grammar import Grammar, GrammarError
 
@@ -25,7 +26,11 @@ __all__ = [
     "GrammarError",
     "Guide",
     "GuideState",
+    "Reply",
     "Status",
+    "ToolCall",
+    "ToolStyle",
+    "Tools",
     "Vocabulary",
     "add_layer_norm",
     "add_rms_norm",

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import _ir, _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
-from jaxkern.grammar._frontends import dfa, gbnf, json_schema, lark, regex
+from jaxkern.grammar._frontends import dfa, gbnf, json_schema, lark, regex, structural_tag
 from jaxkern.grammar._limits import GrammarError, metered, shown, spend
 from jaxkern.grammar._lowering import lower
 from jaxkern.grammar._regular import languages
@@ -160,6 +160,21 @@ class Grammar:
         _check_notation("from_lark", text, start)
         with metered("from_lark"):
             return cls._from_rules(lark.translate(text, start), max_depth)
+
+    @classmethod
+    def from_structural_tag(cls, tag: Any) -> Grammar:
+        """The texts of a structural tag: XGrammar's JSON, as vLLM and SGLang take it.
+
+        Args:
+            tag: A dict, JSON text or bytes, a `Path`, or XGrammar's own object. It has a `format`,
+                is one, or has the older form's `structures` and `triggers`.
+        """
+        notations: structural_tag.Notations = {
+            "ebnf": lambda text: cls._from_rules(gbnf.translate(text, "root"), None)._expression,
+            "lark": lambda text: cls._from_rules(lark.translate(text, "start"), None)._expression,
+        }
+        with metered("from_structural_tag"):
+            return cls._from_expression(structural_tag.translate(tag, notations))
 
     @classmethod
     def token(cls, token_id: SupportsIndex) -> Grammar:

@@ -17,6 +17,7 @@ pytest.importorskip("regress")
         ("compositions", 15),
         ("gbnf_grammars", 25),
         ("lark_grammars", 20),
+        ("tool_calls", 15),
     ],
 )
 @pytest.mark.parametrize("part", range(4))

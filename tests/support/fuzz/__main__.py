@@ -10,7 +10,7 @@ import time
 import traceback
 
 from ..time_limit import OutOfTime
-from . import compositions, gbnf_grammars, lark_grammars, regexes, schemas
+from . import compositions, gbnf_grammars, lark_grammars, regexes, schemas, tool_calls
 
 FUZZERS = {
     "regex": regexes,
@@ -18,6 +18,7 @@ FUZZERS = {
     "composition": compositions,
     "gbnf": gbnf_grammars,
     "lark": lark_grammars,
+    "tools": tool_calls,
 }
 
 

@@ -1,0 +1,63 @@
+"""Reads tools' definitions, in the shapes that the APIs and pydantic give them."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jaxkern.grammar._grammar import _checked_text
+from jaxkern.grammar._limits import shown
+
+# Where OpenAI, MCP and Anthropic put the schema.
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+
+
+class Definition(NamedTuple):
+    name: str
+    description: str
+    parameters: Any  # A JSON Schema.
+
+
+def read(definitions: object) -> dict[str, Definition]:
+    """By name, in the given order."""
+    is_one = isinstance(definitions, str | bytes | os.PathLike | Mapping)
+    if is_one or not isinstance(definitions, Iterable):
+        raise TypeError(f"Tools: definitions must be a list of tools, got {shown(definitions)}")
+    tools: dict[str, Definition] = {}
+    for index, given in enumerate(definitions):
+        tool = _definition(f"Tools: definitions[{index}]", given)
+        if tool.name in tools:
+            raise ValueError(f"Tools: two tools are named {shown(tool.name)}")
+        tools[tool.name] = tool
+    return tools
+
+
+def _definition(place: str, given: Any) -> Definition:
+    if _is_model_class(given):
+        schema = given.model_json_schema()
+        return Definition(given.__name__, schema.get("description", ""), schema)
+    if hasattr(given, "model_dump"):  # As the MCP and OpenAI packages' own objects.
+        given = given.model_dump(by_alias=True, exclude_none=True)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{place} must be a dict or a pydantic model, got {shown(given)}")
+    if given.get("type", "function") != "function":
+        raise ValueError(f"{place} must be of type 'function', got {shown(given['type'])}")
+    fields = given.get("function", given)
+    if not isinstance(fields, Mapping) or fields.get("name") in (None, ""):
+        raise ValueError(f"{place} has no name")
+    name = _checked_text(f"{place}: name", fields["name"])
+    schemas = [fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None]
+    if not schemas:
+        schemas.append({"type": "object", "properties": {}})
+    schema = schemas[0]
+    if _is_model_class(schema):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise TypeError(
+            f"{place}: the parameters of {shown(name)} must be a JSON Schema, as a dict or a "
+            f"pydantic model, got {shown(schema)}"
+        )
+    return Definition(name, fields.get("description") or "", schema)
+
+
+def _is_model_class(value: object) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
