@@ -44,6 +44,11 @@ SECTIONS = {
     "sampling.peers": Section("sampling", "against_plain_jax"),
     "sampling.flashinfer": Section("sampling", "against_flashinfer", needs=("flashinfer",)),
     "grammar_steps": Section("grammar_steps", needs=(*SCHEMAS, "tokenizers")),
+    "grammar_steps.ratios": Section(
+        "grammar_steps", "ratios", needs=(*SCHEMAS, "gbnf_grammars", "tokenizers")
+    ),
+    "tool_compile": Section("tool_compile", takes=("schemas",)),
+    "tool_masks": Section("tool_masks", needs=(*SCHEMAS, "tokenizers", "xgrammar")),
     "norm_model": Section("norm_model", needs=("flax", "optax")),
     # These three keep one CPU core busy for minutes.
     "grammar_coverage": Section(
