@@ -22,7 +22,7 @@ LOGITS = 151_936
 BATCHES = (1, 32, 256) if on_gpu() else (1, 32)
 EVERY = 6  # One schema in this many is used.
 WINDOW = 8  # Consecutive steps of one instance.
-TOOLS_A_GRAMMAR = 20
+TOOLS, TOOLS_A_GRAMMAR = 80, 20
 TOP_K, TOP_P = 50, 0.9
 Step = Callable[..., tuple[jk.GuideState, Any]]
 Measure = Callable[[], float]
@@ -47,9 +47,9 @@ def schema_cases(schemas: Path) -> Iterator[Case]:
             yield grammar, text
 
 
-def tool_cases(schemas: Path, style: str) -> dict[str, list[Case]]:
+def tool_cases(tools: list[tuple[Any, jk.ToolCall]], style: str) -> dict[str, list[Case]]:
     """Real calls, alone and then with text. That text is the descriptions in the tool's schema."""
-    tools, alone, with_text = list(real_tools(schemas)), [], []
+    alone, with_text = [], []
     for first in range(0, len(tools), TOOLS_A_GRAMMAR):
         some = tools[first : first + TOOLS_A_GRAMMAR]
         grammar = jk.Tools([tool for tool, _ in some], style=style).grammar(reasoning=True)
@@ -97,6 +97,7 @@ _advance = jax.jit(jk.Guide.advance)
 def windows_of(guide: jk.Guide, instances: list[Instance], batch: int) -> list[Any]:
     """A few batches of states at random steps of the instances, each with its next tokens."""
     count = max(4, 32 // batch) if on_gpu() else 2
+    instances = [(slot, ids) for slot, ids in instances if len(ids) >= WINDOW]
     lengths = np.array([len(ids) for _, ids in instances])
     padded = np.stack([np.pad(ids, (0, lengths.max() - len(ids))) for _, ids in instances])
     places = np.argwhere(np.arange(lengths.max()) <= lengths[:, None] - WINDOW)
@@ -197,8 +198,9 @@ def main(schemas: Path, tokenizer: Path) -> None:
 def ratios(schemas: Path, gbnf_grammars: Path, tokenizer: Path) -> None:
     """`bitmask` + `advance` along tool calls and GBNF's texts, over its time on schemas."""
     groups = {"Schemas": list(schema_cases(schemas))}
+    tools = list(real_tools(schemas))[:TOOLS]
     for style in STYLES:
-        groups |= tool_cases(schemas, style)
+        groups |= tool_cases(tools, style)
     gbnf = gbnf_cases(gbnf_grammars)
     groups["GBNF"] = [case for cases in gbnf.values() for case in cases]
     guide, instances = guide_for(tokenizer, groups | gbnf)

@@ -113,8 +113,10 @@ class Layout(NamedTuple):
     @property
     def not_in_content(self) -> tuple[str, ...]:
         """Without these, a reply has one reading, even if the prompt opened its reasoning."""
-        others = (*self.reasoning.before, *self.reasoning.after)
-        return _first_markers((*self.openings, *others, *self.answer.after, *self.preamble.after))
+        fixed = [*self.reasoning.before, *self.reasoning.after]
+        if "" in (*self.answer.before, *self.preamble.after):  # Nothing else parts text and calls.
+            fixed += self.openings
+        return _first_markers((*fixed, *self.answer.after, *self.preamble.after))
 
 
 def layout_of(style: ToolStyle) -> Layout:
