@@ -36,9 +36,9 @@ def looped(step: Callable[..., Any], carry: Any, *args: Any, unroll: int) -> Mea
     return functools.partial(measure, carry, *args)
 
 
-def schema_cases(schemas: Path) -> Iterator[Case]:
+def schema_cases(schemas: Path, every: int = EVERY) -> Iterator[Case]:
     """A grammar for each schema that accepts one of its valid instances, and the first of those."""
-    for example in examples(schemas, EVERY):
+    for example in examples(schemas, every):
         try:
             grammar = jk.Grammar.from_json_schema(example.schema, extra_properties=True)
         except jk.GrammarError:
@@ -197,7 +197,7 @@ def main(schemas: Path, tokenizer: Path) -> None:
 
 def ratios(schemas: Path, gbnf_grammars: Path, tokenizer: Path) -> None:
     """`bitmask` + `advance` along tool calls and GBNF's texts, over its time on schemas."""
-    groups = {"Schemas": list(schema_cases(schemas))}
+    groups = {"Schemas": list(schema_cases(schemas, 2 * EVERY))}
     tools = list(real_tools(schemas))[:TOOLS]
     for style in STYLES:
         groups |= tool_cases(tools, style)
