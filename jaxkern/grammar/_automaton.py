@@ -99,6 +99,20 @@ class Automaton:
             best = better
         return best
 
+    def with_exact_needs(self) -> Automaton:
+        """The same texts with no need overestimated, if that is quick to make and fits a guide."""
+        nfa = self.nfa.copy()
+        nfa.has_rough_needs = False
+        if not self._determinized.has_detours:
+            self.nfa = nfa
+            return self
+        if _GROWTH * self._steps < _OPTIONAL_STEPS:
+            with allowance(_GROWTH * self._steps):
+                exact = self.determinized(nfa, self._distances, self._on_conflict)
+                if exact.table.nbytes <= DEFAULT_CAPACITY:
+                    return exact
+        return self
+
     def _carrying(self) -> Automaton:
         return self.determinized(self.nfa, self._distances, OnConflict.CARRY)
 

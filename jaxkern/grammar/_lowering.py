@@ -25,7 +25,13 @@ class Lowered(NamedTuple):
 def lower(rule_set: RuleSet, max_depth: int | None) -> Lowered:
     if isinstance(start := rule_set.rules[rule_set.start], Embedded) and not start.part:
         return Lowered(Automaton.of(start.nfa), [], 0)
-    lowering = _Lowering(build(rule_set))
+    lowered = _deepest(_Lowering(build(rule_set)), max_depth)
+    if lowered.automaton.nfa.has_rough_needs and rule_set.start:
+        return lowered._replace(automaton=lowered.automaton.with_exact_needs())
+    return lowered
+
+
+def _deepest(lowering: "_Lowering", max_depth: int | None) -> Lowered:
     # Conflicts are cheapest to find at the least depth.
     lowered = lowering.at_depth(1)
     if not lowered.unrolled or max_depth == 1:
@@ -62,6 +68,7 @@ class _Lowering:
         nfa = expansion.nfa
         if not expansion.brackets:
             return Automaton.of(nfa)
+        nfa.has_rough_needs = True
         automaton = Automaton.determinized(nfa, measured(nfa), OnConflict.DROP)
         if not automaton.conflicts:
             return automaton

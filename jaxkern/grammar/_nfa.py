@@ -57,6 +57,8 @@ class NFA:
         self.quoted: set[int] = set()  # A state of each rule that is a JSON string.
         self.special_tokens: list[int | str] = []  # Ids, and the names of markers.
         self.has_any_text = False  # Whether `any_text` or `text_until` is a part of it.
+        # Whether needs may be overestimated, which keeps the table of an ambiguous grammar small.
+        self.has_rough_needs = False
         # For error messages: the states from each number on were made for that place in the input.
         self._places: list[tuple[int, str]] = [(0, "")]
         self.start, self.end = self.add_rule()
@@ -179,6 +181,7 @@ class NFA:
         self.counted.update(state + shift for state in other.counted)
         self.quoted.update(state + shift for state in other.quoted)
         self.has_any_text |= other.has_any_text
+        self.has_rough_needs |= other.has_rough_needs
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
         for state, text in other.free_text.items():
             self.free_text[state + shift] = text._replace(region=text.region + len(self.regions))

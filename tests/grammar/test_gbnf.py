@@ -154,3 +154,10 @@ def test_tokens_by_name_match_their_text(repeat):
     assert grammar.matches("<think>a < b</think>!")
     assert grammar.matches("<think></think>!") == (repeat == "*")
     assert not grammar.matches("<think>a</think>b</think>!")
+
+
+def test_levels_of_precedence_do_not_multiply_the_states():
+    levels = [f'e{n} ::= e{n} "{chr(65 + n)}" e{n + 1} | e{n + 1}' for n in range(25)]
+    grammar = Grammar.from_gbnf("\n".join(["root ::= e0", *levels, 'e25 ::= "1" | "(" e0 ")"']))
+    assert grammar._automaton.table.nbytes < 10_000
+    assert grammar.matches("1A(1Y1)B1") and not grammar.matches("1A(1Y)")

@@ -36,10 +36,15 @@ class Calls:
     ) -> None:
         self._table, self._exits, self._states = table, exits, states
         self._length, self._rule_end = distances.length, distances.rule_end
+        self.has_detours = False  # Whether a detour has overestimated a need.
         self._callers: dict[int, list[_Call]] = {}  # By the callee's first state.
 
-    def call_of(self, pushes: list[Push], carried: list[Item]) -> int:
-        """The offset of a new record that makes all of `pushes` in one frame."""
+    def call_of(self, pushes: list[Push], carried: list[Item], is_detour: bool) -> int:
+        """The offset of a new record that makes all of `pushes` in one frame.
+
+        The frame of a detour, which is on no shortest completion, may count on the longest text
+        after it. That overestimates the need, and takes no residuals.
+        """
         spend(10 + 3 * len(pushes))
         states, rule_end = self._states, self._rule_end
         targets: dict[int, list[Item]] = {}
@@ -49,20 +54,25 @@ class Calls:
             targets.setdefault(rule, []).append(item)
             length = self._length[item & STATE_MASK] + (item >> STATE_BITS)
             after[rule] = min(length, after.get(rule, NEVER))
-        least = min(after.values())
-        offset = self._table.add_call(0 if least == NEVER else least)
+        in_frame = least = min(after.values())
+        if is_detour:
+            in_frame = max([n for n in after.values() if n < _LARGE_RESIDUAL], default=least)
+            self.has_detours |= max(after.values()) > least
+        offset = self._table.add_call(0 if least == NEVER else in_frame)
         call = _Call(
             offset, {rule: tuple(items) for rule, items in targets.items()}, states.residual_depth
         )
         states.note_only_rule(offset, [item for item, _ in pushes] + carried)
 
-        if max(after.values()) == least < NEVER:
+        if max(after.values()) == in_frame < NEVER:
             states.residual_depth = 0
             seeds = [inside for _, inside in pushes]
         else:
             states.residual_depth += 1
-            residual = {rule: NEVER if n == NEVER else n - least for rule, n in after.items()}
-            if states.residual_depth > _MAX_RESIDUAL_DEPTH:
+            residual = {
+                rule: NEVER if n == NEVER else max(n - in_frame, 0) for rule, n in after.items()
+            }
+            if states.residual_depth > _MAX_RESIDUAL_DEPTH or is_detour:
                 residual = {
                     rule: n if n in (0, NEVER) else _LARGE_RESIDUAL for rule, n in residual.items()
                 }

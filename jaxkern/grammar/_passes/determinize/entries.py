@@ -17,7 +17,7 @@ from jaxkern.grammar._passes.determinize.calls import Calls
 from jaxkern.grammar._passes.determinize.conflicts import Resolver, Targets
 from jaxkern.grammar._passes.determinize.exits import Exits
 from jaxkern.grammar._passes.determinize.states import STATE_MASK, Item, States
-from jaxkern.grammar._passes.distances import Distances
+from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._regular.charset import partition
 from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, POP, PUSH
@@ -30,12 +30,13 @@ class Pushes:
     blocks: dict[Symbols, Targets]
     symbols: Symbols
     returns: list[Item]
+    detours: Symbols  # Those whose frames may overestimate the need.
     # The number of their row of entries, once it is made. To `Exits` that row is one record, whose
     # offset is minus the number and so is no real record's.
     row: int = 0
 
 
-NO_PUSHES = Pushes({}, 0, [])
+NO_PUSHES = Pushes({}, 0, [], 0)
 
 
 class Entries:
@@ -52,17 +53,27 @@ class Entries:
         self._nfa, self._table, self._resolver = nfa, table, resolver
         self._exits, self._states, self._calls = exits, states, calls
         self._max_count, self._rule_end = distances.max_count, distances.rule_end
+        self._length = distances.length
         self._entries: dict[Targets, int] = {}
-        self._pushes: dict[tuple[tuple[Item, int], ...], Pushes] = {}
+        self._detour_entries: dict[Targets, int] = {}
+        self._pushes: dict[tuple[tuple[tuple[Item, int], ...], int], Pushes] = {}
 
     def entries_of(self, targets: dict[Symbols, Targets]) -> dict[Symbols, int]:
         """The entry for each of some disjoint sets of symbols."""
         known = self._entries.get
         return {on: known(group) or self._entry_of(group) for on, group in targets.items()}
 
-    def pushes_of(self, calls: tuple[tuple[Item, int], ...]) -> Pushes:
-        """`calls` pairs each item to return to with the start of the rule that is called."""
-        pushes = self._pushes.get(calls)
+    def pushes_of(self, calls: tuple[tuple[Item, int], ...], need: int) -> Pushes:
+        """`calls` pairs each item to return to with the start of the rule that is called.
+
+        `need` is that of the state that makes them.
+        """
+        length, need_of = self._length, self._resolver.need
+        # Only a push that takes at most this many bytes to complete must have an exact need.
+        exact_within = NEVER
+        if self._nfa.has_rough_needs:
+            exact_within = need if any(need_of(to) + length[r] <= need for to, r in calls) else 0
+        pushes = self._pushes.get((calls, exact_within))
         if pushes is None:
             blocks = partition(
                 (symbols, (target, inside))
@@ -70,21 +81,32 @@ class Entries:
                 for symbols, inside in self._nfa.edges[rule]
                 if self._rule_end[inside] >= 0
             )
+            detours = sum(
+                symbols
+                for symbols, group in (blocks if exact_within < NEVER else ())
+                if all(need_of(to) + length[inside] >= exact_within for to, inside in group)
+            )
             symbols = sum(symbols for symbols, _ in blocks)
-            pushes = self._pushes[calls] = Pushes(dict(blocks), symbols, [to for to, _ in calls])
+            pushes = Pushes(dict(blocks), symbols, [to for to, _ in calls], detours)
+            self._pushes[calls, exact_within] = pushes
         return pushes
+
+    def push_entries(self, pushes: Pushes) -> dict[Symbols, int]:
+        blocks = pushes.blocks.items()
+        return {on: self._entry_of(group, bool(on & pushes.detours)) for on, group in blocks}
 
     def push_row_of(self, pushes: Pushes) -> int:
         if not pushes.row:
-            entries = self.entries_of(pushes.blocks)
+            entries = self.push_entries(pushes)
             pushes.row = self._table.number_push_row(tuple(entries.items()))
             self._states.note_only_rule(-pushes.row, pushes.returns)
             if -pushes.row not in self._exits.only_rule:
                 self._exits.depend(-pushes.row, list(entries.values()))
         return pushes.row
 
-    def _entry_of(self, targets: Targets) -> int:
-        entry = self._entries.get(targets)
+    def _entry_of(self, targets: Targets, is_detour: bool = False) -> int:
+        entries = self._detour_entries if is_detour else self._entries
+        entry = entries.get(targets)
         if entry is None:
             spend(4 + len(targets))
             items = [target if isinstance(target, int) else target[0] for target in targets]
@@ -93,8 +115,8 @@ class Entries:
                     entry = self._guarded_entry(targets, items)
                     break
             else:
-                entry = self._unguarded_entry(targets)
-            self._entries[targets] = entry
+                entry = self._unguarded_entry(targets, is_detour)
+            entries[targets] = entry
         return entry
 
     def _guarded_entry(self, targets: Targets, items: Sequence[Item]) -> int:
@@ -123,7 +145,7 @@ class Entries:
         self._exits.depend(offset, [within, beyond])
         return offset << PAYLOAD_SHIFT | GUARD
 
-    def _unguarded_entry(self, targets: Targets) -> int:
+    def _unguarded_entry(self, targets: Targets, is_detour: bool = False) -> int:
         first = targets[0]
         if (
             len(targets) == 1
@@ -133,7 +155,7 @@ class Entries:
             return self._states.state_of([first]) << PAYLOAD_SHIFT | MOVE  # Most entries.
         pushes, pops, moves, carried = self._resolver.resolve(targets)
         if pushes:
-            return self._calls.call_of(pushes, carried) << PAYLOAD_SHIFT | PUSH
+            return self._calls.call_of(pushes, carried, is_detour) << PAYLOAD_SHIFT | PUSH
         if pops:
             rules = frozenset([item & STATE_MASK for item in pops])
             return self._exits.number((rules, frozenset(carried))) << PAYLOAD_SHIFT | POP

@@ -26,6 +26,7 @@ class Determinized(NamedTuple):
     table: Table
     states: npt.NDArray[np.int32]  # The offset of each.
     conflicts: Conflicts
+    has_detours: bool  # Whether `NFA.has_rough_needs` made a difference.
 
 
 def determinize(nfa: NFA, distances: Distances, on_conflict: OnConflict) -> Determinized:
@@ -87,7 +88,7 @@ class _SubsetConstruction:
         self.calls.write_returns()
         self.free_text.unmark_before_conflicts()
         states = np.array(self.table.states, np.int32)
-        return Determinized(self.table.pack(), states, self.resolver.found)
+        return Determinized(self.table.pack(), states, self.resolver.found, self.calls.has_detours)
 
     def expand(self, offset: int, items: tuple[Item, ...]) -> None:
         """Fills in a state's record and its transitions, which may find new states."""
@@ -127,7 +128,7 @@ class _SubsetConstruction:
         if overlap:
             edges = {block: [*chain(*groups)] for block, groups in partition(edges.items())}
             spend(sum(map(len, edges.values())) // 16)
-        pushes = self.entries.pushes_of(tuple(calls)) if calls else NO_PUSHES
+        pushes = self.entries.pushes_of(tuple(calls), need) if calls else NO_PUSHES
         if read & pushes.symbols:
             targets = self.merged(pushes, edges, need)
             pushes = NO_PUSHES
@@ -136,7 +137,7 @@ class _SubsetConstruction:
         entries = self.entries.entries_of(targets)
         push_row = self.entries.push_row_of(pushes) if pushes.symbols else 0
         if self.may_conflict:
-            self.note_plain_entries(offset, targets | pushes.blocks)
+            self.note_plain_entries(offset, targets, entries | self.entries.push_entries(pushes))
         if offset not in self.exits.only_rule:
             self.exits.depend(offset, [*entries.values(), -push_row << PAYLOAD_SHIFT])
         self.table.set_transitions(offset, entries, push_row)
@@ -161,12 +162,14 @@ class _SubsetConstruction:
             merged[symbols] = targets
         return merged
 
-    def note_plain_entries(self, offset: int, targets: dict[Symbols, Targets]) -> None:
-        resolver = self.resolver
-        plain = {symbols: group for symbols, group in targets.items() if symbols & PLAIN_BYTES}
-        spend(2 + len(plain))
+    def note_plain_entries(
+        self, offset: int, targets: dict[Symbols, Targets], entries: dict[Symbols, int]
+    ) -> None:
+        spend(2 + len(entries))
         conflicted = any(
-            resolver.disagree(resolver.sides_of(group)) for group in plain.values() if group[1:]
+            self.resolver.disagree(self.resolver.sides_of(group))
+            for symbols, group in targets.items()
+            if symbols & PLAIN_BYTES and len(group) > 1
         )
-        entries = list(self.entries.entries_of(plain).values())
-        self.free_text.note_plain_entries(offset, entries, conflicted)
+        plain = [entry for symbols, entry in entries.items() if symbols & PLAIN_BYTES]
+        self.free_text.note_plain_entries(offset, plain, conflicted)

@@ -8,8 +8,9 @@ between brackets:
 
     sum  ::= term ("+" term)*           term ::= "-"* (B | [0-9])           B ::= "(" sum ")"
 
-Only B recurses now, and B can have a stack frame. `expand` writes a copy of a rule in place of each
-reference, and a call in place of each bracket. It unrolls any recursion that is left.
+Only B recurses now, and B can have a stack frame. `flatten` inlines the rest where that makes it
+smaller. `expand` writes a copy of a rule in place of each reference that remains, and a call in
+place of each bracket. It unrolls any recursion that is left.
 """
 
 from jaxkern.grammar._passes.rules.automata import Bracket

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import TypeAlias, TypeVar
 
 from jaxkern.grammar._ir import Leaf, Reference
 from jaxkern.grammar._limits import check_states, spend
-from jaxkern.grammar._regular import languages
-from jaxkern.grammar._regular.languages import Key
+from jaxkern.grammar._passes.rules.graphs import postorder
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,23 +46,64 @@ class RuleAutomaton:
 def explore(
     start: Key, follow: Callable[[Key], Iterable[tuple[Atom, Key]]], is_final: Callable[[Key], bool]
 ) -> RuleAutomaton:
-    """The automaton that functions of its states describe, with equal states merged."""
-    numbers: dict[Atom, int] = {}
+    """The minimal automaton for one that functions of its states describe."""
+    keys, numbers = [start], {start: 0}
+    edges: list[dict[Atom, int]] = []
+    sources: list[list[int]] = [[]]
+    for state, key in enumerate(keys):
+        edges.append({})
+        for atom, following in follow(key):
+            if numbers.setdefault(following, len(keys)) == len(keys):
+                keys.append(following)
+                sources.append([])
+            edges[state][atom] = target = numbers[following]
+            sources[target].append(state)
+        spend(6 + 2 * len(edges[state]))
+        check_states(len(keys))
+    final = list(map(is_final, keys))
+    live = set(postorder(itertools.compress(range(len(keys)), final), sources.__getitem__))
+    edges = [{atom: to for atom, to in row.items() if to in live} for row in edges]
 
-    def follow_numbered(key: Key) -> Iterator[tuple[int, Key]]:
-        return ((1 << numbers.setdefault(atom, len(numbers)), to) for atom, to in follow(key))
+    blocks = _equivalent_states(edges, final, sources)
+    kept, number_of = [0], {blocks[0]: 0}
+    for state in kept:
+        for target in edges[state].values():
+            if number_of.setdefault(blocks[target], len(kept)) == len(kept):
+                kept.append(target)
+    return RuleAutomaton(
+        [{atom: number_of[blocks[to]] for atom, to in edges[state].items()} for state in kept],
+        [final[state] for state in kept],
+    )
 
-    language = languages.explore(start, follow_numbered, is_final)
-    if not language:
-        return RuleAutomaton([{}], [False])
-    atoms = list(numbers)
-    edges: list[dict[Atom, int]] = [{} for _ in language.moves]
-    for row, moves in zip(edges, language.moves, strict=True):
-        for bits, target in moves:
-            while bits:
-                row[atoms[(bits & -bits).bit_length() - 1]] = target
-                bits &= bits - 1
-    return RuleAutomaton(edges, language.accepting)
+
+def _equivalent_states(
+    edges: list[dict[Atom, int]], final: list[bool], sources: list[list[int]]
+) -> list[int]:
+    """A block for each state, by Moore's algorithm.
+
+    A round looks only at the states whose targets have just changed block, so that a long chain
+    takes linear time.
+    """
+    blocks = [0] * len(edges)
+    sizes = [len(edges)]
+    unsettled: Collection[int] = range(len(edges))
+    while unsettled:
+        groups: dict[Hashable, list[int]] = {}
+        for state in unsettled:
+            spend(3 + len(edges[state]))
+            targets = frozenset([(atom, blocks[to]) for atom, to in edges[state].items()])
+            groups.setdefault((blocks[state], final[state], targets), []).append(state)
+        moved: list[int] = []
+        for group in sorted(groups.values(), key=len):
+            block = blocks[group[0]]
+            if sizes[block] > len(group):
+                sizes[block] -= len(group)
+                for state in group:
+                    blocks[state] = len(sizes)
+                sizes.append(len(group))
+                moved += group
+        unsettled = {source for state in moved for source in sources[state]}
+    return blocks
 
 
 class RuleNFA:

@@ -12,9 +12,10 @@ from jaxkern.grammar._limits import located, spend
 from jaxkern.grammar._passes.rules import loops
 from jaxkern.grammar._passes.rules.automata import RuleAutomaton, RuleNFA
 from jaxkern.grammar._passes.rules.brackets import Cutter, has_unmatched_brackets
+from jaxkern.grammar._passes.rules.flatten import flatten
 from jaxkern.grammar._passes.rules.graphs import cycles, postorder
 
-# A rule of up to so many edges is inlined, which shows its characters to the rules that use it.
+# A rule of leaves with up to so many edges is inlined, which shows its characters to its users.
 _SHORT_RULE = 32
 # The same for one that opens a bracket for its caller to close, or the reverse.
 _SHORT_RULE_WITH_BRACKET = 1000
@@ -70,6 +71,7 @@ def build(rule_set: RuleSet) -> Rules:
         for name in cycle:
             with located(place_of(name)):
                 automata[name] = loops.without_left_recursion(name, group)
+    flatten(automata)
     return Rules(automata, rule_set.start, rule_set.start in nullable)
 
 
@@ -88,8 +90,10 @@ def _references(rule: RuleAutomaton) -> Iterator[str]:
 
 
 def _is_worth_inlining(name: str, rule: RuleAutomaton) -> bool:
-    limit = _SHORT_RULE_WITH_BRACKET if has_unmatched_brackets(rule) else _SHORT_RULE
-    return sum(map(len, rule.edges)) <= limit and name not in _references(rule)
+    size, references = sum(map(len, rule.edges)), set(_references(rule))
+    if has_unmatched_brackets(rule):
+        return size <= _SHORT_RULE_WITH_BRACKET and name not in references
+    return size <= _SHORT_RULE and not references
 
 
 def _nullable_rules(
