@@ -10,14 +10,13 @@ from jaxkern._tools.reply_parser import Reply
 from jaxkern._tools.styles import ToolStyle, layout_of, styles_of
 from jaxkern.grammar import Grammar
 from jaxkern.grammar._frontends.json_schema import whitespace_language
-from jaxkern.grammar._frontends.json_schema.gemma import GemmaWriter
+from jaxkern.grammar._frontends.json_schema.arguments import ArgumentWriter, GemmaArgumentWriter
 from jaxkern.grammar._frontends.json_schema.parameter_tags import ParameterWriter
 from jaxkern.grammar._frontends.json_schema.parts import Parts
-from jaxkern.grammar._frontends.json_schema.writer import Writer
 from jaxkern.grammar._ir import Choice
 from jaxkern.grammar._limits import metered, shown
 
-_WRITERS: dict[str, type[Writer]] = {"json": Writer, "gemma": GemmaWriter, "xml": ParameterWriter}
+_WRITERS = {"json": ArgumentWriter, "gemma": GemmaArgumentWriter, "xml": ParameterWriter}
 
 
 class Tools:

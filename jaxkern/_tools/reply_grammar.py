@@ -4,16 +4,29 @@ reply = reasoning? (answer | preamble? call (separator call)* text?)
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from jaxkern._tools.styles import ID, ID_PATTERN, Delimiters, Layout, around_name
-from jaxkern.grammar._frontends import regex
+from jaxkern._tools.styles import ID, ID_CHARACTERS, ID_LENGTH, Delimiters, Layout, around_name
 from jaxkern.grammar._frontends.markers import with_markers
-from jaxkern.grammar._ir import AnyText, Choice, Expression, Regular, Repeat, Sequence, Text
-from jaxkern.grammar._limits import cached
+from jaxkern.grammar._ir import AnyText, Choice, Embedded, Expression, Repeat, Sequence, Text
+from jaxkern.grammar._nfa import NFA
+from jaxkern.grammar._regular import charset
 
-_language = cached(regex.full_match)
+
+def _call_id() -> Embedded:
+    """An id may stand after each tool's name. As a rule, its states are made only once."""
+    nfa = NFA()
+    rule = nfa.add_rule()
+    nfa.add_call(nfa.start, rule.start, nfa.end)
+    states = [rule.start, *(nfa.add_state() for _ in range(ID_LENGTH - 1)), rule.end]
+    for source, target in itertools.pairwise(states):
+        nfa.add_edge(source, charset.of(ID_CHARACTERS), target)
+    return Embedded(nfa)
+
+
+_CALL_ID = _call_id()
 
 
 def reply(
@@ -69,5 +82,5 @@ def _fixed(text: str) -> Expression:
     first, *rest = map(with_markers, text.split(ID))
     parts = [first]
     for piece in rest:
-        parts += [Regular(_language(ID_PATTERN)), piece]
+        parts += [_CALL_ID, piece]
     return Sequence((*parts,))

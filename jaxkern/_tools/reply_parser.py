@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxkern._tools import argument_parser
 from jaxkern._tools.argument_parser import Mismatch
 from jaxkern._tools.definitions import Definition
-from jaxkern._tools.styles import ID, ID_PATTERN, NAME, Layout, around_name
+from jaxkern._tools.styles import ID, ID_CHARACTERS, ID_LENGTH, NAME, Layout, around_name
 from jaxkern.grammar._limits import shown
 
 
@@ -51,7 +51,7 @@ def parse(layouts: Sequence[Layout], tools: Mapping[str, Definition], text: str)
 
 @functools.lru_cache(maxsize=256)
 def _pattern(fixed: str) -> re.Pattern[str]:
-    return re.compile(ID_PATTERN.join(map(re.escape, fixed.split(ID))))
+    return re.compile(f"[{ID_CHARACTERS}]{{{ID_LENGTH}}}".join(map(re.escape, fixed.split(ID))))
 
 
 class _Reader:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import string
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ from jaxkern.grammar._limits import shown
 
 Spellings: TypeAlias = str | Sequence[str]
 NAME, ID = "{name}", "{id}"
-ID_PATTERN = "[a-zA-Z0-9]{9}"
+ID_CHARACTERS, ID_LENGTH = string.ascii_letters + string.digits, 9
 _PLACEHOLDERS = {
     "call": "{arguments}",
     "calls": "{calls}",

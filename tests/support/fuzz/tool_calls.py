@@ -1,4 +1,7 @@
-"""Random tools in every style. Whatever their grammar accepts must parse, to valid arguments."""
+"""Random tools in every style. Whatever their grammar accepts must parse, to valid arguments.
+
+A tool must also take just the texts that its schema does alone, which are written another way.
+"""
 
 import json
 import warnings
@@ -54,6 +57,7 @@ def check(rng, style, schemas, options):
             grammar = tools.grammar(**options)
     except jk.GrammarError:
         return "refused"
+    _check_against_schema(rng, rng.choice([*schemas.values()]))
     judges = {name: Judge(schema) for name, schema in schemas.items()}
     texts = random_texts(rng, grammar, [0, 30, 60, 100, 150, 200, 300])
     for name in [*schemas] * 4:
@@ -68,6 +72,22 @@ def check(rng, style, schemas, options):
         if grammar.matches(text):
             _check_calls(calls, judges, options, text)
     return "agreed"
+
+
+def _check_against_schema(rng, schema):
+    syntax, spaces = rng.choice(["json", "gemma"]), rng.randint(0, 1)
+    style = jk.ToolStyle("@{name}{arguments}", syntax=syntax)
+    content = {"type": "json_schema", "json_schema": schema, "style": syntax}
+    tag = {"type": "tag", "begin": "@f", "content": content | {"max_whitespace_cnt": spaces}}
+    try:
+        alone = jk.Grammar.from_structural_tag(tag | {"end": ""})
+    except jk.GrammarError:
+        return
+    tools = jk.Tools([{"name": "f", "parameters": schema}], style=style)
+    grammar = tools.grammar("f", whitespace=r"\s?" * spaces)
+    texts = [text for g in (alone, grammar) for text in random_texts(rng, g, [0, 30, 60, 100, 200])]
+    for text in texts + [_edited(rng, text) for text in texts]:
+        assert grammar.matches(text) == alone.matches(text), (syntax, schema, text)
 
 
 def _check_calls(calls, judges, options, text):

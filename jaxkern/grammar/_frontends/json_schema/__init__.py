@@ -11,8 +11,9 @@ Number(integer, > 4) alone, since every array satisfies `maximum`. `writer` then
 into the NFA, and asks the solver for the shapes of each term that it meets.
 
 `loading` parses the input, and `document` resolves its references. `gemma` and `parameter_tags`
-write the syntaxes that some tool calls use in place of JSON, and `parts` writes several schemas
-into one NFA. `validation` judges a value by the same shapes.
+write the syntaxes that some tool calls use in place of JSON, `arguments` keeps the table of many
+tools small, and `parts` writes several schemas into one NFA. `validation` judges a value by the
+same shapes.
 """
 
 from typing import Any
