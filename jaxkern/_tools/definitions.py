@@ -9,6 +9,7 @@ from jaxkern.grammar._limits import shown
 
 # Where OpenAI, MCP and Anthropic put the schema.
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+_RESULT_KEYS = ("outputSchema", "output_schema", "return", "response")
 
 
 class Definition(NamedTuple):
@@ -39,16 +40,14 @@ def _definition(place: str, given: Any) -> Definition:
         given = given.model_dump(by_alias=True, exclude_none=True)
     if not isinstance(given, Mapping):
         raise TypeError(f"{place} must be a dict or a pydantic model, got {shown(given)}")
-    if given.get("type", "function") != "function":
+    is_anthropics = given.get("type") == "custom" and "input_schema" in given
+    if given.get("type", "function") != "function" and not is_anthropics:
         raise ValueError(f"{place} must be of type 'function', got {shown(given['type'])}")
     fields = given.get("function", given)
     if not isinstance(fields, Mapping) or fields.get("name") in (None, ""):
         raise ValueError(f"{place} has no name")
     name = _checked_text(f"{place}: name", fields["name"])
-    schemas = [fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None]
-    if not schemas:
-        schemas.append({"type": "object", "properties": {}})
-    schema = schemas[0]
+    schema = _schema_in(place, fields)
     if _is_model_class(schema):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
@@ -57,6 +56,18 @@ def _definition(place: str, given: Any) -> Definition:
             f"pydantic model, got {shown(schema)}"
         )
     return Definition(name, fields.get("description") or "", schema)
+
+
+def _schema_in(place: str, fields: Mapping[Any, Any]) -> Any:
+    for key in _SCHEMA_KEYS:
+        if fields.get(key) is not None:
+            return fields[key]
+    # Under a wrong key, a schema would silently leave a tool that takes no arguments.
+    for key, value in fields.items():
+        is_schema = _is_model_class(value) or (isinstance(value, Mapping) and "properties" in value)
+        if (is_schema and key not in _RESULT_KEYS) or key == "properties":
+            raise ValueError(f"{place} has a schema under {shown(key)}; put it under 'parameters'")
+    return {"type": "object", "properties": {}}
 
 
 def _is_model_class(value: object) -> bool:

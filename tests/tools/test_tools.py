@@ -30,6 +30,7 @@ def hermes(schema=SCHEMA):
         {"type": "function", "name": "f", "description": "d", "parameters": SCHEMA, "strict": True},
         {"name": "f", "description": "d", "inputSchema": SCHEMA},
         {"name": "f", "description": "d", "input_schema": SCHEMA},
+        {"type": "custom", "name": "f", "description": "d", "input_schema": SCHEMA},
     ],
 )
 def test_each_shape_of_definition(definition):
@@ -78,12 +79,19 @@ def test_each_tools_references_are_its_own(style):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_hundred_tools_fit_the_default_capacity(style):
-    tools = jk.Tools(made_up_tools(100), style=style)
-    grammar = tools.grammar(reasoning=True)
+    # Numbers have the most states, unless the arguments share them.
+    schemas = [{"properties": {f"{k}_{n}": {"type": "number"} for k in "abcde"}} for n in range(50)]
+    numeric = [{"name": f"add_{n}", "parameters": schema} for n, schema in enumerate(schemas)]
+    grammar = jk.Tools(made_up_tools(50) + numeric, style=style).grammar(reasoning=True)
     vocab = jk.Vocabulary([bytes([byte]) for byte in range(256)] + [None], stop_tokens=256)
     jk.Guide(vocab, [None]).replace(0, grammar)
-    calls = [("search_99_records", {"query_99": "a", "limit_99": 149})]
-    assert grammar.matches(written(style, jk.Reply("Hm.", "", calls)))
+    for one in [("search_49_records", {"query_49": "a", "limit_49": 99}), ("add_9", {"b_9": 1.5})]:
+        assert grammar.matches(written(style, jk.Reply("Hm.", "", [one])))
+
+
+def test_a_results_schema_is_not_taken_for_misplaced_parameters():
+    tools = jk.Tools([{"name": "f", "outputSchema": SCHEMA}], style="hermes")
+    assert tools.grammar().matches(call("{}"))
 
 
 def test_arguments_are_an_object_whatever_the_schema_allows():
@@ -127,6 +135,7 @@ def test_no_tools_leave_only_text():
         ([{"name": "f"}, SCHEMA | {"type": "function"}], ValueError, "definitions[1] has no name"),
         ([{"name": 1}], TypeError, "definitions[0]: name must be a str"),
         ([{"name": "\ud800"}], ValueError, "lone surrogate"),
+        ([{"name": "f", "params": SCHEMA}], ValueError, "has a schema under 'params'"),
         ([{"name": "f"}] * 2, ValueError, "two tools are named 'f'"),
         ([{"name": "f", "parameters": []}], TypeError, "parameters of 'f' must be a JSON Schema"),
     ],
