@@ -17,7 +17,8 @@ pytest.importorskip("regress")
         ("compositions", 15),
         ("gbnf_grammars", 25),
         ("lark_grammars", 20),
-        ("tool_calls", 15),
+        ("tool_calls", 10),
+        ("structural_tags", 10),
     ],
 )
 @pytest.mark.parametrize("part", range(4))

@@ -10,7 +10,15 @@ import time
 import traceback
 
 from ..time_limit import OutOfTime
-from . import compositions, gbnf_grammars, lark_grammars, regexes, schemas, tool_calls
+from . import (
+    compositions,
+    gbnf_grammars,
+    lark_grammars,
+    regexes,
+    schemas,
+    structural_tags,
+    tool_calls,
+)
 
 FUZZERS = {
     "regex": regexes,
@@ -19,6 +27,7 @@ FUZZERS = {
     "gbnf": gbnf_grammars,
     "lark": lark_grammars,
     "tools": tool_calls,
+    "tags": structural_tags,
 }
 
 
