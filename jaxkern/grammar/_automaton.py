@@ -25,6 +25,7 @@ from jaxkern.grammar._passes.determinize import (
     Conflicts,
     Determinized,
     OnConflict,
+    TooManyDeferred,
     check_overlap,
     determinize,
 )
@@ -54,7 +55,7 @@ class Automaton:
     nfa: NFA
     _distances: Distances
     _on_conflict: OnConflict
-    _steps: int  # What the table took to make, or will take.
+    steps: int  # What the table took to make, or will take.
     conflicts: Conflicts
 
     @classmethod
@@ -69,11 +70,12 @@ class Automaton:
     def of(cls, nfa: NFA) -> Automaton:
         """The automaton of exactly the NFA's texts, but for what free text makes ambiguous."""
         distances = measured(nfa)
-        with contextlib.suppress(Conflict):
+        with contextlib.suppress(Conflict, TooManyDeferred):
             return cls.determinized(nfa, distances, OnConflict.RAISE)
-        if nfa.has_any_text:
+        if nfa.any_text:
+            nfa.may_drop_deferred = True
             return cls.determinized(nfa, distances, OnConflict.DROP)._improved()
-        with allowance(steps_left()):
+        with allowance(steps_left()), contextlib.suppress(TooManyDeferred):
             # Carrying finds the conflicts at every depth at once.
             if inlined := cls.determinized(nfa, distances, OnConflict.CARRY).inlined():
                 return inlined
@@ -91,7 +93,7 @@ class Automaton:
         best = self
         for improve in (Automaton._carrying, Automaton.inlined):
             better = None
-            if _GROWTH * best._steps < _OPTIONAL_STEPS:
+            if _GROWTH * best.steps < _OPTIONAL_STEPS:
                 with allowance(_OPTIONAL_STEPS):
                     better = improve(best)
             if better is None or better.table.nbytes > DEFAULT_CAPACITY:
@@ -101,15 +103,17 @@ class Automaton:
 
     def with_exact_needs(self) -> Automaton:
         """The same texts with no need overestimated, if that is quick to make and fits a guide."""
-        nfa = self.nfa.copy()
-        nfa.has_rough_needs = False
         if not self._determinized.has_detours:
-            self.nfa = nfa
-            return self
-        if _GROWTH * self._steps < _OPTIONAL_STEPS:
-            with allowance(_GROWTH * self._steps):
+            self.nfa.has_rough_needs = False
+        elif _GROWTH * self.steps < _OPTIONAL_STEPS:
+            with allowance(_GROWTH * self.steps), contextlib.suppress(TooManyDeferred):
+                nfa = self.nfa.copy()
+                nfa.has_rough_needs = False
                 exact = self.determinized(nfa, self._distances, self._on_conflict)
-                if exact.table.nbytes <= DEFAULT_CAPACITY:
+                if (
+                    exact.table.nbytes <= DEFAULT_CAPACITY
+                    and exact.dropped_rules <= self.dropped_rules
+                ):
                     return exact
         return self
 
@@ -142,9 +146,9 @@ class Automaton:
         nfa.add_epsilon(nfa.start, large.nfa.start)
         nfa.add_epsilon(nfa.start, added.start)
         nfa.add_epsilon(added.end, nfa.end)
-        if not self.conflicts and not other.conflicts:
+        if not (self.conflicts or other.conflicts or nfa.max_deferred):
             distances = union_of(nfa, large._distances, small._distances, added.end)
-            steps = self._steps + other._steps
+            steps = self.steps + other.steps
             with allowance(_limits.MAX_STEPS - steps), contextlib.suppress(Conflict):
                 before = steps_left()
                 check_overlap(nfa, distances, boundary)
@@ -161,6 +165,11 @@ class Automaton:
     @property
     def table(self) -> _table.Table:
         return self._determinized.table
+
+    @property
+    def dropped_rules(self) -> set[int]:
+        """The end of each rule that lost texts for needing too many deferred frames."""
+        return self._determinized.dropped_rules
 
     def table_for(
         self, alphabet: Alphabet, special_tokens: Mapping[str, int], stop_tokens: Collection[int]

@@ -41,22 +41,19 @@ class Grammar:
         return grammar
 
     @classmethod
-    def _from_expression(cls, expression: _ir.Expression) -> Grammar:
-        return cls._of(lower(_ir.RuleSet({"": expression}, ""), None).automaton)
+    def _from_expression(cls, expression: _ir.Expression, stacklevel: int = 4) -> Grammar:
+        return cls._from_rules(_ir.RuleSet({"": expression}, ""), None, stacklevel)
 
     @classmethod
-    def _from_rules(cls, rule_set: _ir.RuleSet, max_depth: SupportsIndex | None) -> Grammar:
+    def _from_rules(
+        cls, rule_set: _ir.RuleSet, max_depth: SupportsIndex | None, stacklevel: int = 3
+    ) -> Grammar:
         """For a public method to call, to whose caller any warning points."""
         depth = None if max_depth is None else _checked_count("max_depth", max_depth, least=1)
-        automaton, unrolled, depth = lower(rule_set, depth)
-        if unrolled:
-            names = ", ".join(map(repr, sorted(unrolled)))
-            warnings.warn(
-                f"the recursion of rule{'s' * (len(unrolled) > 1)} {names} cannot be held exactly, "
-                f"and is unrolled to depth {depth}: texts that nest deeper may be refused",
-                stacklevel=3,
-            )
-        return cls._of(automaton)
+        lowered = lower(rule_set, depth)
+        for message in lowered.warnings():
+            warnings.warn(message, stacklevel=stacklevel)
+        return cls._of(lowered.automaton)
 
     @property
     def _expression(self) -> _ir.Expression:
@@ -262,7 +259,7 @@ class Grammar:
     def _joined(cls, a: Grammar | str, b: Grammar | str) -> Grammar:
         parts = _expression_of("a + b: a", a), _expression_of("a + b: b", b)
         with metered("a + b"):
-            return cls._from_expression(_ir.Sequence(parts))
+            return cls._from_expression(_ir.Sequence(parts), stacklevel=5)
 
     def __or__(self, other: Grammar | str) -> Grammar:
         """`a | b`: a text of either."""

@@ -56,7 +56,16 @@ class NFA:
         self.regions: list[list[int]] = []
         self.quoted: set[int] = set()  # A state of each rule that is a JSON string.
         self.special_tokens: list[int | str] = []  # Ids, and the names of markers.
-        self.has_any_text = False  # Whether `any_text` or `text_until` is a part of it.
+        self.any_text: set[int] = set()  # The states of each `any_text` and `text_until`.
+        # How many frames a conflict may defer, and whether an item that needs more may be dropped.
+        self.max_deferred = 0
+        self.may_drop_deferred = False
+        # The state after each marker's text, and whether others that read it give way to it.
+        self.marker_ends: set[int] = set()
+        self.markers_win = False
+        # Beside a state of `keywords`, one of `names` gives way to the state that it maps to.
+        self.keywords: set[int] = set()
+        self.names: dict[int, int] = {}
         # Whether needs may be overestimated, which keeps the table of an ambiguous grammar small.
         self.has_rough_needs = False
         # For error messages: the states from each number on were made for that place in the input.
@@ -145,6 +154,11 @@ class NFA:
                 self.calls[new] = tuple([(rule, copy_of(to)) for rule, to in calls])
             if epsilons:
                 self.epsilons[new] = tuple([copy_of(to) for to in epsilons])
+            if state in self.names:
+                self.names[new] = copy_of(self.names[state])
+            for marked in (self.any_text, self.marker_ends, self.keywords):
+                if state in marked:
+                    marked.add(new)
         regions: dict[int, int] = {}
         for state in originals:
             if text := self.free_text.get(state):
@@ -180,7 +194,13 @@ class NFA:
             self.epsilons[state + shift] = tuple([to + shift for to in targets])
         self.counted.update(state + shift for state in other.counted)
         self.quoted.update(state + shift for state in other.quoted)
-        self.has_any_text |= other.has_any_text
+        self.any_text.update(state + shift for state in other.any_text)
+        self.max_deferred = max(self.max_deferred, other.max_deferred)
+        self.may_drop_deferred |= other.may_drop_deferred
+        self.marker_ends.update(state + shift for state in other.marker_ends)
+        self.markers_win |= other.markers_win
+        self.keywords.update(state + shift for state in other.keywords)
+        self.names.update((state + shift, to + shift) for state, to in other.names.items())
         self.has_rough_needs |= other.has_rough_needs
         self.ends.update((end + shift, n) for end, n in other.ends.items() if end != other.end)
         for state, text in other.free_text.items():

@@ -51,7 +51,7 @@ def inline_conflicts(nfa: NFA, distances: Distances, conflicts: Conflicts) -> NF
             for inner, after in in_conflict.get(state, ()):
                 if inner not in enclosing:
                     pending.append((copy, inner, copies[after], enclosing))
-                elif nfa.has_any_text:
+                elif nfa.any_text:
                     return None
     for source, changes in replaced.items():
         gone = {(rule, target) for rule, target, _ in changes}

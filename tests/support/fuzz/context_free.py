@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from jaxkern.grammar import _limits
+from jaxkern.grammar import _limits, _lowering
 
 from ..time_limit import compiled
 from .texts import random_texts
@@ -25,10 +25,16 @@ def draw_options(rng, text, large):
     """Most cases get few compiler steps, or those that use them all would take most of the time."""
     has_all_steps = large and (len(text) > 1000 or rng.random() < 0.05)
     steps = _limits.MAX_STEPS if has_all_steps else 150_000
-    return {"text": text, "steps": steps, "max_depth": rng.choice([None, 1, 2, 3])}
+    options = {"text": text, "steps": steps, "max_depth": rng.choice([None, 1, 2, 3])}
+    return options | {"whole_words": large and len(text) < 1000 and rng.random() < 0.2}
 
 
-def compiled_with_warnings(build, text, steps, max_depth):
+def _with_whole_words(rules, max_depth):
+    """In place of `_lowering._best`, which does this only for grammars too large to fuzz."""
+    return _lowering._with_whole_words(rules, max_depth or 1)
+
+
+def compiled_with_warnings(build, text, steps, max_depth, whole_words):
     """The grammar or None, the refusal's message or None, and the warnings' messages."""
     messages = []
 
@@ -38,7 +44,11 @@ def compiled_with_warnings(build, text, steps, max_depth):
         messages.extend(str(warning.message) for warning in caught)
         return grammar
 
-    with unittest.mock.patch.object(_limits, "MAX_STEPS", steps):
+    best = _with_whole_words if whole_words else _lowering._best
+    with (
+        unittest.mock.patch.object(_limits, "MAX_STEPS", steps),
+        unittest.mock.patch.object(_lowering, "_best", best),
+    ):
         return *compiled(recorded, text), messages
 
 

@@ -18,6 +18,13 @@ BRACKETS = [
     *[('"a"', '"b"'), ('"a"', '"a"'), ('"("', '"]"'), ('"é"', '"è"'), ("[([]", '")"')],
 ]
 REPEATS = ["*", "*", "+", "?", "?", "{2}", "{0,2}", "{ 1, }", "{1,3}", "{0}", "+?"]
+# Ways to go on with a compiled grammar, each by the rule that means the same.
+COMBINATIONS = {
+    'inner ("," inner)*': lambda grammar: grammar.repeat(1, separator=Grammar.marker(",")),
+    'inner | "(a" | "ab["': lambda grammar: grammar | "(a" | "ab[",
+    '([^,]* ",")? inner': lambda grammar: Grammar.text_until(",").optional() + grammar,
+    "inner [^,]*": lambda grammar: grammar + Grammar.any_text(excluding=[","]),
+}
 PIECES = [*'"[]()|*{},\\#^-\n\r a1', "::=", "root", r"\x4", "{2,1}", "{,2}"]
 
 
@@ -42,6 +49,27 @@ def _body(rng, names, depth):
         for _ in range(rng.choice([1, 2, 2, 3]))
     ]
     return "| " * (rng.random() < 0.1) + rng.choice([" | ", " |\n  "]).join(options)
+
+
+def program(rng):
+    """Statements between keywords that are also names, with spaces that may be optional."""
+    keyword = lambda: rng.choice(['"ab"', '"ba"', '"aa"', '"abb"', '[aA] "b"'])  # noqa: E731
+    statements = [
+        lambda: f"{keyword()} s (x s)* {keyword()}",
+        lambda: f"{keyword()} s x (s {keyword()} s x)?",
+        lambda: f"{keyword()} s name s x s {keyword()} s name",
+        lambda: '"(" s (x s)* ")"',
+        lambda: 'name s "(" x ")"',
+        lambda: 'name s "," s x',
+        lambda: '"[" x ","?',
+        lambda: r'"[" [^\]]* "]"',
+        lambda: 'name s "[" x "]"',
+    ]
+    chosen = [make() for make in rng.choices(statements, k=rng.randint(1, 3))]
+    name = rng.choice(["[a-z]+", "[ab] [abé]*", '"a" [a-z]*', '("a" | "b" | "c")+', "[a-z] [a-z]+"])
+    space = rng.choice(['" "*', '" "*', '" "?', '" "', '(" " | ",," [^)]* ")")*'])
+    last = rng.choice(["name", 'name s ","'])
+    return f"root ::= (x s)+\nx ::= {' | '.join(chosen)} | {last}\nname ::= {name}\ns ::= {space}"
 
 
 def _large(rng, text):
@@ -70,10 +98,13 @@ def draw(rng, large):
         text = text[:at] + rng.choice(PIECES) + text[at + rng.randint(0, 2) :]
     elif kind < 0.155 and large:
         text = _large(rng, text)
-    return context_free.draw_options(rng, text, large)
+    elif kind > 0.75 and large:
+        text = program(rng)
+    combination = rng.choice([*COMBINATIONS, *[None] * 8])
+    return context_free.draw_options(rng, text, large) | {"combination": combination}
 
 
-def check(rng, text, **options):
+def check(rng, text, combination, **options):
     """Returns the outcome, for the tally."""
     grammar, refusal, warned = context_free.compiled_with_warnings(
         Grammar.from_gbnf, text, **options
@@ -85,6 +116,15 @@ def check(rng, text, **options):
         return "malformed"
     if len(text) > 2000 or re.search(r"\d{3}[,}]", text):
         return "unjudged"
+    if combination and grammar:
+        has_free_text = "[^,]" in combination
+        combine = lambda part, max_depth: COMBINATIONS[combination](part)  # noqa: E731
+        grammar, fault, more = context_free.compiled_with_warnings(combine, grammar, **options)
+        if fault:
+            assert "limit" in fault or not has_free_text, fault
+            return "not combined"
+        text = f"{text.replace('root', 'inner')}\nroot ::= {combination}"
+        warned = warned or more or has_free_text  # Free text may lose an ambiguous text.
     oracle = Oracle(text.replace("\r\n", "\n"))
     written, others = context_free.texts_to_judge(rng, grammar, oracle)
     valid = set(filter(oracle.accepts, written | others))

@@ -20,7 +20,8 @@ lesser, 1, and B's states carry the other 2 as a *residual*, as in the determini
 automata. So after `[2` the state needs 1 + 2 bytes and the frame 1, which is the length of `]yyy`.
 
 The construction is exact where the NFA is visibly pushdown: in any one state, a byte pushes, pops
-or does neither, whichever rule reads it. `conflicts` checks that for every entry.
+or does neither, whichever rule reads it. `conflicts` checks that for every entry, and
+`deferral` lets the rules disagree for a while.
 
 `subsets` drives the construction. `states` numbers the sets, `entries` makes their transitions,
 `calls` makes the pushes and their returns, `exits` finds which returns a call needs, and
@@ -28,6 +29,15 @@ or does neither, whichever rule reads it. `conflicts` checks that for every entr
 """
 
 from jaxkern.grammar._passes.determinize.conflicts import Conflict, Conflicts, OnConflict
+from jaxkern.grammar._passes.determinize.deferral import TooManyDeferred
 from jaxkern.grammar._passes.determinize.subsets import Determinized, check_overlap, determinize
 
-__all__ = ["Conflict", "Conflicts", "Determinized", "OnConflict", "check_overlap", "determinize"]
+__all__ = [
+    "Conflict",
+    "Conflicts",
+    "Determinized",
+    "OnConflict",
+    "TooManyDeferred",
+    "check_overlap",
+    "determinize",
+]

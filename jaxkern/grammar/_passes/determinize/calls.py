@@ -1,18 +1,15 @@
 """Makes the call records: the state that a push enters, and the state that each exit returns to."""
 
 import dataclasses
-from typing import TypeAlias
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item, States
+from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._table import MOVE, PAYLOAD_SHIFT
-
-# The item that a call returns to, and the callee's NFA state after its first byte.
-Push: TypeAlias = tuple[Item, int]
 
 # Where rules stay ambiguous as they recurse, residuals grow at each level, and so the sets never
 # repeat. Past this many levels every residual is rounded up to _LARGE_RESIDUAL. The shortest
@@ -103,8 +100,16 @@ class Calls:
             new ^= 1 << number
             rules, carried = self._exits.by_number[number]
             seeds = [seed for rule in rules for seed in call.targets[rule]]
-            seeds += carried
+            for item in carried:
+                seeds += self._handed_out(item, call)
             spend(3 + len(seeds) + (number >> 12))
             state = call.returns[number] = self._states.state_of(seeds)
             if call.offset not in self._exits.only_rule:
                 self._exits.depend(call.offset, [state << PAYLOAD_SHIFT | MOVE])
+
+    def _handed_out(self, item: Item, call: _Call) -> list[Item]:
+        """What an item becomes when its frame is popped before its rule has ended."""
+        deferral, state = self._states.deferral, item & STATE_MASK
+        if not deferral or self._rule_end[state] == deferral.nfa.end:
+            return [item]
+        return [deferral.stacked(state, to) for to in call.targets[self._rule_end[state]]]

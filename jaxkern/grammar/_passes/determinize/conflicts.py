@@ -18,8 +18,8 @@ from typing import NamedTuple, TypeAlias
 
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA
-from jaxkern.grammar._passes.determinize.calls import Push
-from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.deferral import Deferral
+from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item, Push
 from jaxkern.grammar._passes.distances import Distances
 
 # All that one symbol leads to: any pushes, and then any items in the same frame.
@@ -64,7 +64,10 @@ class Conflicts:
 
 
 class Resolver:
-    def __init__(self, nfa: NFA, distances: Distances, on_conflict: OnConflict) -> None:
+    def __init__(
+        self, nfa: NFA, distances: Distances, on_conflict: OnConflict, deferral: Deferral | None
+    ) -> None:
+        self._deferral = deferral
         self._nfa, self._on_conflict = nfa, on_conflict
         self._length, self._rule_end = distances.length, distances.rule_end
         self.found = Conflicts()
@@ -81,7 +84,10 @@ class Resolver:
             elif target & STATE_MASK in ends and target & STATE_MASK != end:
                 sides.pops.append(target)
             else:
-                is_carried = self._rule_end[target & STATE_MASK] == end
+                # Frames under a carried item may stay for good, so deferring is better if it can.
+                is_carried = self._rule_end[target & STATE_MASK] == end and (
+                    not self._deferral or target & STATE_MASK in self._nfa.any_text
+                )
                 (sides.carried if is_carried else sides.moves).append(target)
         return sides
 
@@ -90,12 +96,34 @@ class Resolver:
 
     def resolve(self, targets: Targets) -> Sides:
         """Sides of which only one is not empty, besides the items that are carried."""
-        pushes, pops, moves, carried = sides = self.sides_of(targets)
-        if not self.disagree(sides):
-            return sides
+        sides, handed_out = self._deferred(self.sides_of(targets))
+        if self.disagree(sides):
+            sides = self._settled(sides)
+        return sides._replace(carried=sides.carried + handed_out) if handed_out else sides
+
+    def _deferred(self, sides: Sides) -> tuple[Sides, list[Item]]:
+        """The sides after any deferring, and the items that their pop hands out of its frame."""
+        if not self._deferral:
+            return sides, []
+        rule_end, end = self._rule_end, self._nfa.end
+        calls = [push for push in sides.pushes if rule_end[push[1]] != end]
+        settled = self._deferral.settle(calls, sides.pops, sides.moves)
+        if settled is None or settled.pushes == calls != []:
+            return sides, []
+        pushes, pops, moves = settled
+        if pushes and sides.carried:
+            # As in any push, the frame must not add to the need of a carried item that is shortest.
+            least = min(self.need(item) + self._length[inside] for item, inside in pushes)
+            pushes += [
+                (end, item & STATE_MASK) for item in sides.carried if self.need(item) < least
+            ]
+        return Sides(pushes, pops, [] if pops else moves, sides.carried), moves if pops else []
+
+    def _settled(self, sides: Sides) -> Sides:
+        pushes, pops, moves, carried = sides
         if self._on_conflict is OnConflict.RAISE:
             raise Conflict
-        spend(8 + 2 * len(targets))
+        spend(8 + 2 * (len(pushes) + len(pops) + len(moves) + len(carried)))
         rule_end, end = self._rule_end, self._nfa.end
         calls = [(item, inside) for item, inside in pushes if rule_end[inside] != end]
         self.found.calls.update((rule_end[inside], item & STATE_MASK) for item, inside in calls)

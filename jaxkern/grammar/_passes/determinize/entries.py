@@ -16,7 +16,8 @@ from jaxkern.grammar._nfa import NFA, UNBOUNDED, Symbols
 from jaxkern.grammar._passes.determinize.calls import Calls
 from jaxkern.grammar._passes.determinize.conflicts import Resolver, Targets
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.states import STATE_MASK, Item, States
+from jaxkern.grammar._passes.determinize.items import STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._regular.charset import partition
@@ -151,6 +152,7 @@ class Entries:
             len(targets) == 1
             and isinstance(first, int)
             and first & STATE_MASK not in self._nfa.ends
+            and not (self._states.deferral and self._states.deferral.is_stacked(first))
         ):
             return self._states.state_of([first]) << PAYLOAD_SHIFT | MOVE  # Most entries.
         pushes, pops, moves, carried = self._resolver.resolve(targets)

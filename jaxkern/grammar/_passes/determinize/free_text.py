@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED
-from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item, States
+from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._regular.charset import PLAIN
 from jaxkern.grammar._table import GUARD, KIND_MASK, PAYLOAD_SHIFT, POP, PUSH

@@ -1,20 +1,16 @@
 """Gives each set of NFA states a state of the table, and lists those that are still to expand."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA
+from jaxkern.grammar._passes.determinize.deferral import Deferral
 from jaxkern.grammar._passes.determinize.exits import Exits
+from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._table import MOVE, PAYLOAD_SHIFT
-
-# An element of a set: an NFA state in the low bits, and its residual above them.
-Item: TypeAlias = int
-STATE_BITS = 20
-STATE_MASK = (1 << STATE_BITS) - 1
 
 
 class States:
@@ -24,11 +20,13 @@ class States:
         distances: Distances,
         table: TableBuilder,
         exits: Exits,
+        deferral: Deferral | None,
         is_wanted: Callable[[tuple[Item, ...]], bool] | None,
     ) -> None:
         """A set that `is_wanted` refuses is never expanded."""
         self._nfa, self._table, self._exits, self._is_wanted = nfa, table, exits, is_wanted
         self._length, self._rule_end = distances.length, distances.rule_end
+        self.deferral = deferral
         self._closures: dict[int, tuple[int, ...]] = {}
         self._not_in_chains = {*nfa.calls, *nfa.epsilons, *nfa.ends, *nfa.counted}
         self.offsets: dict[tuple[Item, ...], int] = {}
@@ -40,6 +38,8 @@ class States:
     def state_of(self, seeds: Sequence[Item]) -> int:
         """The offset of the state that is the ε-closure of `seeds`."""
         epsilons = self._nfa.epsilons
+        if self.deferral:
+            seeds = self.deferral.prepared(seeds)
         found: set[Item] = set()
         for seed in seeds:
             state = seed & STATE_MASK
@@ -58,7 +58,7 @@ class States:
             offset = self.offsets[items] = self._table.add_state()
             if self._is_wanted and not self._is_wanted(items):
                 return offset
-            if len(items) == 1:
+            if len(items) == 1 and not self.deferral:
                 self._add_chain(offset, items[0])
                 return offset
             self.note_only_rule(offset, items)
@@ -69,6 +69,8 @@ class States:
         """If all the items are in one rule, that rule is the only exit that `record` can reach."""
         rule_end = self._rule_end
         rule = rule_end[items[0] & STATE_MASK]
+        if self.deferral and rule != self._nfa.end:
+            return  # Its exits may differ in the items that they hand out.
         for item in items:
             if rule_end[item & STATE_MASK] != rule:
                 return

@@ -12,10 +12,12 @@ from jaxkern.grammar._limits import LimitError, spend
 from jaxkern.grammar._nfa import NFA, Symbols
 from jaxkern.grammar._passes.determinize.calls import Calls
 from jaxkern.grammar._passes.determinize.conflicts import Conflicts, OnConflict, Resolver, Targets
+from jaxkern.grammar._passes.determinize.deferral import Deferral
 from jaxkern.grammar._passes.determinize.entries import NO_PUSHES, Entries, Pushes
 from jaxkern.grammar._passes.determinize.exits import Exits
 from jaxkern.grammar._passes.determinize.free_text import PLAIN_BYTES, FreeTextMarks
-from jaxkern.grammar._passes.determinize.states import STATE_BITS, STATE_MASK, Item, States
+from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._regular.charset import partition
@@ -27,6 +29,7 @@ class Determinized(NamedTuple):
     states: npt.NDArray[np.int32]  # The offset of each.
     conflicts: Conflicts
     has_detours: bool  # Whether `NFA.has_rough_needs` made a difference.
+    dropped_rules: set[int]  # See `Deferral.dropped`.
 
 
 def determinize(nfa: NFA, distances: Distances, on_conflict: OnConflict) -> Determinized:
@@ -38,7 +41,7 @@ def determinize(nfa: NFA, distances: Distances, on_conflict: OnConflict) -> Dete
     except LimitError as error:
         # The state in hand may be innocent, so this names the place that made the most states.
         made = [item & STATE_MASK for items in construction.states.offsets for item in items[:8]]
-        raise error.at(nfa.commonest_place(made)) from None
+        raise error.at(nfa.commonest_place(s for s in made if s < len(nfa.edges))) from None
 
 
 def check_overlap(nfa: NFA, distances: Distances, boundary: int) -> None:
@@ -62,14 +65,17 @@ class _SubsetConstruction:
         on_conflict: OnConflict,
         is_wanted: Callable[[tuple[Item, ...]], bool] | None = None,
     ) -> None:
+        self.deferral = deferral = Deferral(nfa, distances) if nfa.max_deferred else None
+        if deferral:
+            nfa, distances = deferral.nfa, deferral.distances
         self.nfa = nfa
         self.length, self.rule_end = distances.length, distances.rule_end
-        self.may_conflict = on_conflict is not OnConflict.RAISE
+        self.may_conflict = on_conflict is not OnConflict.RAISE or bool(deferral)
         self.table = TableBuilder(nfa.special_tokens)
         self.exits = Exits(nfa.end)
-        self.states = States(nfa, distances, self.table, self.exits, is_wanted)
+        self.states = States(nfa, distances, self.table, self.exits, deferral, is_wanted)
         self.calls = Calls(distances, self.table, self.exits, self.states)
-        self.resolver = Resolver(nfa, distances, on_conflict)
+        self.resolver = Resolver(nfa, distances, on_conflict, deferral)
         self.entries = Entries(
             nfa, distances, self.table, self.exits, self.states, self.calls, self.resolver
         )
@@ -88,7 +94,13 @@ class _SubsetConstruction:
         self.calls.write_returns()
         self.free_text.unmark_before_conflicts()
         states = np.array(self.table.states, np.int32)
-        return Determinized(self.table.pack(), states, self.resolver.found, self.calls.has_detours)
+        return Determinized(
+            self.table.pack(),
+            states,
+            self.resolver.found,
+            self.calls.has_detours,
+            self.deferral.dropped if self.deferral else set(),
+        )
 
     def expand(self, offset: int, items: tuple[Item, ...]) -> None:
         """Fills in a state's record and its transitions, which may find new states."""
@@ -97,6 +109,7 @@ class _SubsetConstruction:
         calls: list[tuple[Item, int]] = []
         read = overlap = visited = 0
         need = NEVER
+        marker_ends = self.marker_ends(items) if nfa.markers_win else 0
         for item in items:
             state = item & STATE_MASK
             residual_bits = item - state
@@ -107,6 +120,10 @@ class _SubsetConstruction:
             for symbols, target in nfa.edges[state]:
                 if rule_end[target] < 0:
                     continue
+                if symbols & marker_ends and self.gives_way(state, target):
+                    symbols &= ~marker_ends
+                    if not symbols:
+                        continue
                 if symbols in edges:
                     edges[symbols].append(residual_bits + target)
                 else:
@@ -137,10 +154,25 @@ class _SubsetConstruction:
         entries = self.entries.entries_of(targets)
         push_row = self.entries.push_row_of(pushes) if pushes.symbols else 0
         if self.may_conflict:
-            self.note_plain_entries(offset, targets, entries | self.entries.push_entries(pushes))
+            every_entry = entries | self.entries.push_entries(pushes)
+            self.note_plain_entries(offset, targets, every_entry, bool(marker_ends & PLAIN_BYTES))
         if offset not in self.exits.only_rule:
             self.exits.depend(offset, [*entries.values(), -push_row << PAYLOAD_SHIFT])
         self.table.set_transitions(offset, entries, push_row)
+
+    def marker_ends(self, items: tuple[Item, ...]) -> Symbols:
+        """The bytes that would complete a marker."""
+        found = 0
+        for item in items:
+            for symbols, target in self.nfa.edges[item & STATE_MASK]:
+                if target in self.nfa.marker_ends and self.rule_end[target] >= 0:
+                    found |= symbols
+        return found
+
+    def gives_way(self, state: int, target: int) -> bool:
+        """Whether a marker wins over this edge. A budget may count on one that lowers the need."""
+        is_exempt = target in self.nfa.marker_ends or target in self.nfa.any_text
+        return not is_exempt and self.length[target] >= self.length[state]
 
     def merged(
         self, pushes: Pushes, edges: dict[Symbols, list[Item]], need: int
@@ -163,10 +195,14 @@ class _SubsetConstruction:
         return merged
 
     def note_plain_entries(
-        self, offset: int, targets: dict[Symbols, Targets], entries: dict[Symbols, int]
+        self,
+        offset: int,
+        targets: dict[Symbols, Targets],
+        entries: dict[Symbols, int],
+        is_cut: bool,
     ) -> None:
         spend(2 + len(entries))
-        conflicted = any(
+        conflicted = is_cut or any(
             self.resolver.disagree(self.resolver.sides_of(group))
             for symbols, group in targets.items()
             if symbols & PLAIN_BYTES and len(group) > 1

@@ -10,11 +10,11 @@ between brackets:
 
 Only B recurses now, and B can have a stack frame. `flatten` inlines the rest where that makes it
 smaller. `expand` writes a copy of a rule in place of each reference that remains, and a call in
-place of each bracket. It unrolls any recursion that is left.
+place of each bracket. `unroll` makes those copies, and cuts off any recursion that is left.
 """
 
 from jaxkern.grammar._passes.rules.automata import Bracket
-from jaxkern.grammar._passes.rules.build import Rules, build
+from jaxkern.grammar._passes.rules.build import Rules, build, place_of, with_flat_frames
 from jaxkern.grammar._passes.rules.expand import Expansion
 
-__all__ = ["Bracket", "Expansion", "Rules", "build"]
+__all__ = ["Bracket", "Expansion", "Rules", "build", "place_of", "with_flat_frames"]

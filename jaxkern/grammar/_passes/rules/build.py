@@ -7,13 +7,23 @@ recursion that comes first or last only because its neighbour may be empty is pl
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxkern.grammar._ir import Choice, Expression, Reference, Repeat, RuleSet, Sequence, Text
+from jaxkern.grammar._ir import (
+    Characters,
+    Choice,
+    Expression,
+    Reference,
+    Repeat,
+    RuleSet,
+    Sequence,
+    Text,
+)
 from jaxkern.grammar._limits import located, spend
 from jaxkern.grammar._passes.rules import loops
-from jaxkern.grammar._passes.rules.automata import RuleAutomaton, RuleNFA
+from jaxkern.grammar._passes.rules.automata import Bracket, RuleAutomaton, RuleNFA
 from jaxkern.grammar._passes.rules.brackets import Cutter, has_unmatched_brackets
-from jaxkern.grammar._passes.rules.flatten import flatten
+from jaxkern.grammar._passes.rules.flatten import Inlined, flatten
 from jaxkern.grammar._passes.rules.graphs import cycles, postorder
+from jaxkern.grammar._regular import charset
 
 # A rule of leaves with up to so many edges is inlined, which shows its characters to its users.
 _SHORT_RULE = 32
@@ -27,6 +37,33 @@ class Rules(NamedTuple):
     automata: dict[str, RuleAutomaton]  # None reads the empty text.
     start: str
     may_be_empty: bool
+    spacing: set[str]  # The rules for the space between tokens, which no pass inlines.
+    bodies: dict[Bracket, RuleAutomaton]  # To write in place of the brackets' own.
+
+
+def with_flat_frames(rules: Rules, max_depth: int) -> tuple[Rules, list[str]]:
+    """The same texts with a minimal automaton for each frame, and the rules that were unrolled."""
+    callees = {name: rule for name, rule in rules.automata.items() if name not in rules.spacing}
+    unrolled: dict[str, None] = {}
+    bodies: dict[Bracket, RuleAutomaton] = {}
+
+    def flat(name: str, rule: RuleAutomaton) -> RuleAutomaton:
+        with located(place_of(name)):
+            inlined = Inlined(name, rule, callees, max_depth)
+            unrolled.update(inlined.unrolled)
+            return inlined.nfa.determinized()
+
+    def brackets_in(rule: RuleAutomaton) -> list[Bracket]:
+        return [atom for atom in rule.atoms() if isinstance(atom, Bracket)]
+
+    def flatten_and_follow(bracket: Bracket) -> list[Bracket]:
+        bodies[bracket] = flat(bracket.rule, bracket.body)
+        return brackets_in(bodies[bracket])
+
+    start = flat(rules.start, rules.automata[rules.start])
+    postorder(brackets_in(start), flatten_and_follow)
+    automata = rules.automata | {rules.start: start}
+    return rules._replace(automata=automata, bodies=bodies), list(unrolled)
 
 
 def place_of(name: str) -> str:
@@ -50,6 +87,7 @@ def build(rule_set: RuleSet) -> Rules:
     cutter = Cutter()
     automata: dict[str, RuleAutomaton] = {}
     inlined: dict[str, RuleAutomaton] = {}
+    spacing: set[str] = set()
     for name in order:
         with located(place_of(name)):
             writer = _Writer(nullable, inlined, by_character=not is_regular)
@@ -58,7 +96,9 @@ def build(rule_set: RuleSet) -> Rules:
             if not is_regular:
                 rule = loops.without_self_calls(name, cutter.at_brackets(name, rule))
             automata[name] = rule
-            if _is_worth_inlining(name, rule):
+            if _is_spacing(rule):
+                spacing.add(name)
+            elif _is_worth_inlining(name, rule):
                 inlined[name] = rule
 
     for cycle in cycles(order, lambda name: _references(automata[name])):
@@ -71,8 +111,8 @@ def build(rule_set: RuleSet) -> Rules:
         for name in cycle:
             with located(place_of(name)):
                 automata[name] = loops.without_left_recursion(name, group)
-    flatten(automata)
-    return Rules(automata, rule_set.start, rule_set.start in nullable)
+    flatten(automata, spacing)
+    return Rules(automata, rule_set.start, rule_set.start in nullable, spacing, {})
 
 
 def _children(node: Expression) -> tuple[Expression, ...]:
@@ -87,6 +127,21 @@ def _children(node: Expression) -> tuple[Expression, ...]:
 
 def _references(rule: RuleAutomaton) -> Iterator[str]:
     return (atom.name for atom in rule.atoms() if isinstance(atom, Reference))
+
+
+def _is_spacing(rule: RuleAutomaton) -> bool:
+    """Whether the rule repeats spaces and comments. Inlined, its `/` would merge with others."""
+    space = charset.single(" ")
+    return (
+        len(rule.edges) > 2
+        and not has_unmatched_brackets(rule)
+        and not any(_references(rule))
+        and any(
+            (atom == Text(" ") or (isinstance(atom, Characters) and 0 < atom.chars < 2 * space))
+            and rule.edges[target] == rule.edges[0]
+            for atom, target in rule.edges[0].items()
+        )
+    )
 
 
 def _is_worth_inlining(name: str, rule: RuleAutomaton) -> bool:
