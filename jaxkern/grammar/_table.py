@@ -13,7 +13,6 @@ Table: TypeAlias = npt.NDArray[np.int32]
 
 # The header. A START of 0 means no constraint. SPECIALS is where the special tokens' ids lie.
 START, GENERATION, SPECIAL_COUNT, SPECIALS = range(4)
-NO_TOKEN = -1  # In place of an id, for a marker that the vocabulary has no special token for.
 # The compiler leaves GENERATION and the words at FINGERPRINT zero, for the guide to fill in.
 FINGERPRINT, FINGERPRINT_WORDS = 4, 4
 # After the header, each symbol's column in the rows.

@@ -17,6 +17,7 @@ from jaxkern.grammar._table import DEAD, Table
 
 # Disjoint sets of symbols, each with its entry. Any other symbol is dead.
 Row: TypeAlias = tuple[tuple[Symbols, int], ...]
+_NO_TOKEN = -1  # In place of an id, for a marker that the vocabulary has no special token for.
 _CELLS_AT_ONCE = 8192  # Bounds the temporary arrays, which have a column for each symbol.
 
 
@@ -80,7 +81,7 @@ class TableBuilder:
         words, special_tokens = self.words, self._special_tokens
         symbol_count = 256 + len(special_tokens)
         words[_table.SPECIAL_COUNT], words[_table.SPECIALS] = len(special_tokens), len(words)
-        words += [_table.NO_TOKEN if isinstance(token, str) else token for token in special_tokens]
+        words += [_NO_TOKEN if isinstance(token, str) else token for token in special_tokens]
 
         spend(sum(len(row) + len(self._push_rows[pushes]) for row, pushes in self._rows) // 2)
         sets: dict[Symbols, int] = {}

@@ -7,6 +7,8 @@ finds shortest completions by search.
 import functools
 import math
 
+BYTES = 2**256 - 1  # The symbols above these are special tokens, which the oracle never takes.
+
 
 class Oracle:
     def __init__(self, grammar, vocab):
@@ -53,7 +55,7 @@ class Oracle:
                 seen.add((state, count))
                 if count <= nfa.ends.get(state, -1):
                     return length
-                moves = [(1, to) for _, to in nfa.edges[state]]
+                moves = [(1, to) for symbols, to in nfa.edges[state] if symbols & BYTES]
                 for rule, to in nfa.calls.get(state, ()) if length + 2 <= limit else ():
                     inner = [self.rest((s, 0), limit - length - 1) for _, s in nfa.edges[rule]]
                     moves.append((1 + min(inner, default=math.inf), to))
