@@ -48,6 +48,10 @@ class NothingMatches(GrammarError):
     """The grammar accepts no text."""
 
 
+class CannotCombine(GrammarError):
+    """No exact table was found for the NFA."""
+
+
 @dataclasses.dataclass(eq=False)
 class Automaton:
     """An NFA, and its table for vocabularies that have a token for every byte."""
@@ -79,7 +83,7 @@ class Automaton:
             # Carrying finds the conflicts at every depth at once.
             if inlined := cls.determinized(nfa, distances, OnConflict.CARRY).inlined():
                 return inlined
-        raise GrammarError(
+        raise CannotCombine(
             "the grammars cannot be combined exactly: one reads as plain text a bracket or quote "
             "with which the other opens free nesting or a length bound. Put a marker between them, "
             "let them start differently, or write free text as any_text or text_until"

@@ -1,13 +1,14 @@
 """Lowers the rule IR to an automaton, and decides what to give up where it cannot be exact."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxkern.grammar import _limits
-from jaxkern.grammar._automaton import Automaton, measured
-from jaxkern.grammar._ir import Embedded, Reference, RuleSet
+from jaxkern.grammar._automaton import Automaton, CannotCombine, measured
+from jaxkern.grammar._ir import Embedded, Reference, RuleSet, Text
 from jaxkern.grammar._limits import DEFAULT_CAPACITY, allowance, located, steps_left
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._passes.determinize import OnConflict, TooManyDeferred
@@ -135,6 +136,10 @@ def _with_whole_words(rules: Rules, depth: int) -> Lowered:
     )
 
 
+def _has_multibyte_text(bracket: Bracket) -> bool:
+    return any(isinstance(atom, Text) and not atom.text.isascii() for atom in bracket.body.atoms())
+
+
 class _EveryText:
     """Settles conflicts by inlining or deferring frames, or else takes their brackets' frames."""
 
@@ -163,7 +168,12 @@ class _EveryText:
             return automaton
         brackets = expansion.brackets_of(automaton.conflicts.ends())
         if not brackets:
-            return Automaton.of(nfa)
+            # A character of several bytes is a call, unless it opens or closes a bracket.
+            brackets = set(filter(_has_multibyte_text, expansion.brackets.values()))
+            if not brackets:
+                return Automaton.of(nfa)
+            with allowance(steps_left() // 4), contextlib.suppress(CannotCombine):
+                return Automaton.of(nfa)
         start: list[str | Bracket] = [self._rules.start]
         recursive = set(itertools.chain(*cycles(start, self._callees)))
         if brackets <= recursive:

@@ -161,3 +161,14 @@ def test_levels_of_precedence_do_not_multiply_the_states():
     grammar = Grammar.from_gbnf("\n".join(["root ::= e0", *levels, 'e25 ::= "1" | "(" e0 ")"']))
     assert grammar._automaton.table.nbytes < 10_000
     assert grammar.matches("1A(1Y1)B1") and not grammar.matches("1A(1Y)")
+
+
+def test_a_bracket_of_several_bytes_that_a_class_also_reads():
+    text = """
+    root ::= "(" root ")" x | (x y)+
+    x    ::= ("(" y "]")* y+ | "["
+    y    ::= "é"+ [^()]{0,2}
+    """
+    grammar, oracle = Grammar.from_gbnf(text), Oracle(text)
+    texts = {"".join(text) for n in range(6) for text in itertools.product("()[]é", repeat=n)}
+    assert set(filter(grammar.matches, texts)) == set(filter(oracle.accepts, texts))

@@ -9,7 +9,7 @@ import pytest
 from jaxkern import Grammar
 from jaxkern.grammar import _limits
 from support.fuzz import gbnf_grammars
-from support.fuzz.context_free import texts_to_judge
+from support.fuzz.context_free import compiled_with_warnings, texts_to_judge
 from support.oracles.gbnf import Oracle
 
 BLOCKS = """
@@ -89,3 +89,15 @@ def test_random_programs_agree_with_the_oracle(whole_words):
         options = {"steps": 150_000, "max_depth": 2, "whole_words": whole_words}
         outcomes.append(gbnf_grammars.check(rng, gbnf_grammars.program(rng), None, **options))
     assert outcomes.count("refused") < 6
+
+
+def test_a_closing_keyword_that_could_also_go_on_ends_its_frame():
+    text = """
+    root ::= (x s)+
+    x    ::= "abb" s (x s)* "ab" | [a-z]+ s ","
+    s    ::= " "*
+    """
+    options = {"steps": 150_000, "max_depth": 1, "whole_words": True}
+    for seed in range(3):
+        assert gbnf_grammars.check(random.Random(seed), text, None, **options) == "unrolled"
+    assert compiled_with_warnings(Grammar.from_gbnf, text, **options)[0].matches("abb ab")

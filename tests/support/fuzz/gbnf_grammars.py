@@ -20,10 +20,10 @@ BRACKETS = [
 REPEATS = ["*", "*", "+", "?", "?", "{2}", "{0,2}", "{ 1, }", "{1,3}", "{0}", "+?"]
 # Ways to go on with a compiled grammar, each by the rule that means the same.
 COMBINATIONS = {
-    'inner ("," inner)*': lambda grammar: grammar.repeat(1, separator=Grammar.marker(",")),
-    'inner | "(a" | "ab["': lambda grammar: grammar | "(a" | "ab[",
-    '([^,]* ",")? inner': lambda grammar: Grammar.text_until(",").optional() + grammar,
-    "inner [^,]*": lambda grammar: grammar + Grammar.any_text(excluding=[","]),
+    'root ("," root)*': lambda grammar: grammar.repeat(1, separator=Grammar.marker(",")),
+    'root | "(a" | "ab["': lambda grammar: grammar | "(a" | "ab[",
+    '([^,]* ",")? root': lambda grammar: Grammar.text_until(",").optional() + grammar,
+    "root [^,]*": lambda grammar: grammar + Grammar.any_text(excluding=[","]),
 }
 PIECES = [*'"[]()|*{},\\#^-\n\r a1', "::=", "root", r"\x4", "{2,1}", "{,2}"]
 
@@ -116,6 +116,7 @@ def check(rng, text, combination, **options):
         return "malformed"
     if len(text) > 2000 or re.search(r"\d{3}[,}]", text):
         return "unjudged"
+    start = "root"
     if combination and grammar:
         has_free_text = "[^,]" in combination
         combine = lambda part, max_depth: COMBINATIONS[combination](part)  # noqa: E731
@@ -123,9 +124,9 @@ def check(rng, text, combination, **options):
         if fault:
             assert "limit" in fault or not has_free_text, fault
             return "not combined"
-        text = f"{text.replace('root', 'inner')}\nroot ::= {combination}"
+        text, start = f"{text}\ncombined ::= {combination}", "combined"
         warned = warned or more or has_free_text  # Free text may lose an ambiguous text.
-    oracle = Oracle(text.replace("\r\n", "\n"))
+    oracle = Oracle(text.replace("\r\n", "\n"), start)
     written, others = context_free.texts_to_judge(rng, grammar, oracle)
     valid = set(filter(oracle.accepts, written | others))
     return context_free.verdict(grammar, refusal, warned, written, others, valid)

@@ -17,7 +17,6 @@ from jaxkern.grammar._limits import located, shown, spend
 # Texts, by the context that they end in.
 _Ends: TypeAlias = Mapping[Context, ir.Expression]
 _Use: TypeAlias = tuple[str, Context]
-_WHOLE = "%start"
 
 
 def join(rules: Mapping[str, ir.Expression], scanner: Scanner, start: str) -> ir.RuleSet:
@@ -31,7 +30,8 @@ def join(rules: Mapping[str, ir.Expression], scanner: Scanner, start: str) -> ir
         product = _Product(rules, scanner)
         joined, ends = product.rules, product.solve(start)
     whole = one_of(ir.Sequence((text, scanner.end(last))) for last, text in ends.items())
-    return ir.RuleSet({**joined, **scanner.gap_rules, _WHOLE: whole}, _WHOLE)
+    name = f"{start} (with ignored text)"
+    return ir.RuleSet({**joined, **scanner.gap_rules, name: whole}, name)
 
 
 class _Product:

@@ -100,10 +100,11 @@ class Scanner:
         if not self._ignored:
             return ir.Text("") if ends else ir.Choice(())
         texts = (self._gaps(context)[end] for end in ends)
-        gap = minimal(functools.reduce(operator.or_, texts, languages.NO_TEXT))
-        if gap not in self._gap_names:
-            self._gap_names[gap] = name = numbered("%ignore", len(self._gap_names))
-            self.gap_rules[name] = ir.Regular(self._alphabet.over_characters(gap))
+        with located("%ignore"):
+            gap = minimal(functools.reduce(operator.or_, texts, languages.NO_TEXT))
+            if gap not in self._gap_names:
+                self._gap_names[gap] = name = numbered("%ignore", len(self._gap_names))
+                self.gap_rules[name] = ir.Regular(self._alphabet.over_characters(gap))
         return ir.Reference(self._gap_names[gap])
 
     def _find_gaps(self, context: Context) -> dict[Context, Language]:

@@ -55,8 +55,11 @@ class Expansion(Unroller):
         assert not isinstance(atom, _ir.Reference)
         source, target = copy.states[state], copy.states[to]
         if not isinstance(atom, Bracket):
-            is_bracket = copy.has_frame and (state == 0 or copy.rule.final[to])
-            self._write_leaf(copy.name, source, atom, target, is_bracket)
+            # Only an edge into its end pops a frame, even if the text could also go on.
+            if copy.has_frame and copy.rule.final[to]:
+                self._write_leaf(copy.name, source, atom, copy.return_.state, is_bracket=True)
+            if not (copy.has_frame and copy.rule.ends_at(to)):
+                self._write_leaf(copy.name, source, atom, target, copy.has_frame and state == 0)
         elif atom in self._without_frame:
             return_ = self._return_to(copy, to, counts=False)
             self.nfa.add_epsilon(source, self._copy(atom.body, copy.name, return_))

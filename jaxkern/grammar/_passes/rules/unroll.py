@@ -79,7 +79,7 @@ class Unroller(abc.ABC):
         for state, edges in enumerate(copy.rule.edges):
             spend(1 + 3 * len(edges))
             source = copy.states[state]
-            if copy.rule.final[state] and edges:
+            if copy.rule.final[state] and edges and not copy.has_frame:
                 self._add_epsilon(source, copy.return_.state)
             for atom, to in edges.items():
                 if isinstance(atom, Reference) and atom.name in self._automata:
