@@ -30,15 +30,20 @@ def _zero_like(array: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
+def _as_arrays(values: Iterable[Any]) -> list[Any]:
+    """JAX 0.10 hands a rule a constant scalar as a Python number."""
+    return [jnp.asarray(value) if isinstance(value, int | float) else value for value in values]
+
+
 def _zeros_as_none(tangents: Iterable[Any]) -> list[jax.Array | None]:
-    return [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    return _as_arrays(None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents)
 
 
 def _own_jvp(
     rule: Callable[..., Any], primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[jax.Array], list[Any]]:
     results, result_tangents = rule(
-        call.by_name(primals), call.by_name(_zeros_as_none(tangents)), **call.params
+        call.by_name(_as_arrays(primals)), call.by_name(_zeros_as_none(tangents)), **call.params
     )
     return jax.tree.leaves(results), [
         _zero_like(result) if tangent is None else tangent
@@ -50,6 +55,7 @@ def _own_jvp(
 def _own_transpose(
     rule: Callable[..., Any], cotangents: Sequence[Any], *arrays: Any, call: Call
 ) -> list[jax.Array | None]:
+    arrays = tuple(_as_arrays(arrays))
     avals = [a.aval if ad.is_undefined_primal(a) else a for a in arrays]
     incoming = call.as_results(_zeros_as_none(cotangents), avals)
     outgoing = rule(incoming, **call.by_name(arrays), **call.params)
@@ -60,7 +66,8 @@ def _reference_of_some(
     call: Call, arrays: Sequence[Any], changed: dict[int, jax.Array]
 ) -> list[jax.Array]:
     """The reference as a function of the arrays at some positions."""
-    return call.reference(*(changed.get(i, a) for i, a in enumerate(arrays)), without_saved=True)
+    operands = _as_arrays(changed.get(i, a) for i, a in enumerate(arrays))
+    return call.reference(*operands, without_saved=True)
 
 
 def _jvp_by_reference(
