@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._core import checks
+from jaxkern._core.sharding import explicit
 from jaxkern._guide import host_checks, kernels, placement
 from jaxkern._guide import slots as slot_tables
 from jaxkern._guide.row import NO_BUDGET, ROW_WORDS
@@ -135,6 +136,27 @@ class Guide:
             return GuideState(self._call(op, kernels.advance_in_place, words, token=tokens))
         advanced = self._call(op, kernels.advance, words, token=tokens)
         return GuideState(_select(op, where, advanced, words))
+
+    def walk(self, state: GuideState, tokens: ArrayLike) -> GuideState:
+        """The states along `tokens`, `int[..., K]`, as rows `[..., K + 1]` with `state` first.
+
+        Their masks are those under which the tokens were drawn, as scoring a rollout needs.
+        """
+        op = "Guide.walk"
+        words, tokens = _words_of(op, state), checks.indices(op, "tokens", tokens)
+        if tokens.ndim != words.ndim or tokens.shape[:-1] != words.shape[:-1]:
+            raise ValueError(
+                f"{op}: tokens must have the state's rows {words.shape[:-1]} and one axis of "
+                f"steps, got {tokens.shape}"
+            )
+
+        def step(words: jax.Array, token: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return (self._call(op, kernels.advance, words, token=token),) * 2
+
+        # A loop's carry must keep its type, and a step shards the rows as the tokens are.
+        words, tokens = explicit.align_types([words, tokens], [1, 1])
+        _, later = jax.lax.scan(step, words, jnp.moveaxis(tokens, -1, 0))
+        return GuideState(jnp.concatenate([words[..., None, :], jnp.moveaxis(later, 0, -2)], -2))
 
     def reset(
         self,

@@ -78,6 +78,22 @@ def test_reference_agrees_with_the_kernels(guide, rng):
             jax.tree.map(assert_same, by_reference, by_kernel)
 
 
+def test_walk_gives_the_masks_under_which_tokens_were_drawn(guide, rng):
+    start = guide.start(np.array([[0, 0, 0], [0, 1, 2]]), max_tokens=9)
+    _, masks, tokens = zip(*random_steps(guide, start, rng), strict=True)
+    states = run("guide_advance", Guide.walk, guide, start, np.stack(tokens, -1))
+    np.testing.assert_array_equal(allowed(guide, states)[..., :-1, :], np.stack(masks, -2))
+    assert (np.asarray(states.status)[..., -1] == Status.FINISHED).all()
+
+
+def test_walk_rejects_from_the_first_wrong_token_on(guide):
+    states = guide.walk(guide.start(1), list(b"nxo"))
+    assert states.status.tolist() == [Status.RUNNING] * 2 + [Status.REJECTED] * 2
+    assert guide.walk(guide.start(1), np.zeros(0, int)).status.tolist() == [Status.RUNNING]
+    with pytest.raises(ValueError, match=r"Guide.walk: tokens must have the state's rows \(2,\)"):
+        guide.walk(guide.start([0, 1]), [1, 2])
+
+
 @pytest.mark.parametrize("prefix", [b"", b"yes", b"\xe6"])
 def test_advance_takes_just_the_allowed_tokens(guide, prefix):
     state = feed(guide, guide.start(0), prefix)

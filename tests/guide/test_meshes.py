@@ -100,3 +100,13 @@ def test_replace_and_reset_may_be_traced(mesh, closed_over):
             jax.jit(lambda: admit(guide, state))() if closed_over else jax.jit(admit)(guide, state)
         )
     assert status.tolist() == ON_SLOT_1
+
+
+def test_walk_from_replicated_rows_along_sharded_tokens(mesh):
+    guide = make_guide()
+    with jax.set_mesh(mesh):
+        tokens = jax.device_put(np.int32([list(b"ab"), list(b"ax")]), jax.P("x"))
+        compiled = jax.jit(Guide.walk).lower(guide, guide.start([0, 1]), tokens).compile()
+        states = compiled(guide, guide.start([0, 1]), tokens)
+    assert kernels_in(compiled) == {"guide_advance"}
+    assert np.asarray(states.done).tolist() == [[False] * 3, [False, False, True]]
