@@ -36,6 +36,8 @@ SECTIONS = {
     "norms.backward": Section("norms", "backward"),
     "norms.backward_f32": Section("norms", "backward_f32"),
     "norms.decoding": Section("norms", "decoding"),
+    "losses.logits": Section("losses", "of_logits", needs=("optax",)),
+    "losses.linear": Section("losses", "of_hidden_states", needs=("optax",)),
     "decoder": Section("decoder", takes=("tokenizer",)),
     "streams": Section("streams"),
     "comparison": Section("comparison"),
@@ -72,7 +74,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "sections",
         nargs="*",
-        help=f"of {', '.join(SECTIONS)}; `norms` and `sampling` name their parts. "
+        help=f"of {', '.join(SECTIONS)}; `norms`, `losses` and `sampling` name their parts. "
         "By default, all but the last three",
     )
     parser.add_argument(

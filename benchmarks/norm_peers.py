@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import logging
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax
 
 from benchmarks import baselines
 from benchmarks.norm_cases import Case, Prepared, prepare
-from benchmarks.timing import Timer, on_gpu
+from benchmarks.timing import Timer, on_gpu, torch_timer
 
 Peer = Callable[[Case], Prepared | None]
 
@@ -76,23 +75,12 @@ def _liger_call(case: Case) -> Callable[[], Any]:
 
 
 def liger(case: Case) -> Prepared | None:
-    import torch
-
     widest = _WIDEST if case.backward else _WIDEST_LIGER_FORWARD
     if case.summands == 2 or len(case.shape) > 2 or case.shape[1] > widest:
         return None
 
     def make_timer() -> Timer:
-        call = _liger_call(case)
-
-        def timer(calls: int) -> float:
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            torch.cuda.synchronize()
-            return time.perf_counter() - start
-
-        return timer
+        return torch_timer(_liger_call(case))
 
     make_timer()(1)  # Triton compiles on the first call
     return make_timer

@@ -97,6 +97,20 @@ def call_timer(compiled: Callable[..., Any], *args: Any, donate: bool = False) -
     return timer
 
 
+def torch_timer(call: Callable[[], Any]) -> Timer:
+    """Times calls to PyTorch on the GPU, made back to back."""
+    import torch
+
+    def timer(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return timer
+
+
 def loop_timer(
     step: Callable[..., tuple[Any, Any]],
     carry: Any,

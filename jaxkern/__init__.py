@@ -12,6 +12,13 @@ from jaxkern._ops.bitmask import apply_token_bitmask
 from jaxkern._ops.compare import Comparison, allclose, assert_close, compare
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.sample import log_probs, sample
+from jaxkern._ops.score import (
+    TokenScores,
+    cross_entropy,
+    linear_cross_entropy,
+    linear_score_tokens,
+    score_tokens,
+)
 from jaxkern._ops.splice import merge_embeddings, splice
 from jaxkern._tools import Reply, ToolCall, Tools, ToolStyle
 from jaxkern._version import __version__ as __version__
@@ -28,6 +35,7 @@ __all__ = [
     "GuideState",
     "Reply",
     "Status",
+    "TokenScores",
     "ToolCall",
     "ToolStyle",
     "Tools",
@@ -38,13 +46,17 @@ __all__ = [
     "apply_token_bitmask",
     "assert_close",
     "compare",
+    "cross_entropy",
     "disable_kernels",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_score_tokens",
     "log_probs",
     "merge_embeddings",
     "reference",
     "residual_add",
     "rms_norm",
     "sample",
+    "score_tokens",
     "splice",
 ]

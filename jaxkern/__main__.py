@@ -58,6 +58,12 @@ def _cases(rows: int) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]
     settings: dict[str, Any] = {"top_k": 50, "top_p": 0.9, "bitmask": bitmask[:32]}
     yield "sample", functools.partial(jk.sample, **settings), (jax.random.key(5), logits[:32])
     yield "log_probs", functools.partial(jk.log_probs, **settings), (logits[:32],)
+    labels = jnp.arange(len(logits))
+    yield "score_tokens", jk.score_tokens, (logits, labels)
+    yield "cross_entropy", jk.cross_entropy, (logits, labels)
+    layer = normal(6, len(labels), 64), normal(7, 64, 32768) / 4
+    yield "linear_score_tokens", jk.linear_score_tokens, (*layer, labels)
+    yield "linear_cross_entropy", jk.linear_cross_entropy, (*layer, labels)
 
     guide = _byte_guide()
     yield "Guide.bitmask", jk.Guide.bitmask, (guide, guide.start(jnp.zeros(32, jnp.int32)))

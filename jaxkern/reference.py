@@ -13,12 +13,16 @@ __all__ = [
     "apply_token_bitmask",
     "assert_close",
     "compare",
+    "cross_entropy",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_score_tokens",
     "log_probs",
     "merge_embeddings",
     "residual_add",
     "rms_norm",
     "sample",
+    "score_tokens",
     "splice",
 ]
 
@@ -28,10 +32,14 @@ allclose = _reference_of(_jk.allclose)
 apply_token_bitmask = _reference_of(_jk.apply_token_bitmask)
 assert_close = _reference_of(_jk.assert_close)
 compare = _reference_of(_jk.compare)
+cross_entropy = _reference_of(_jk.cross_entropy)
 layer_norm = _reference_of(_jk.layer_norm)
+linear_cross_entropy = _reference_of(_jk.linear_cross_entropy)
+linear_score_tokens = _reference_of(_jk.linear_score_tokens)
 log_probs = _reference_of(_jk.log_probs)
 merge_embeddings = _reference_of(_jk.merge_embeddings)
 residual_add = _reference_of(_jk.residual_add)
 rms_norm = _reference_of(_jk.rms_norm)
 sample = _reference_of(_jk.sample)
+score_tokens = _reference_of(_jk.score_tokens)
 splice = _reference_of(_jk.splice)

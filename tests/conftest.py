@@ -27,3 +27,10 @@ def rng():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def exact_products():
+    """A GPU would multiply f32 matrices in TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from benchmarks import baselines, decoder, decoder_model, plain_samplers
+from benchmarks import baselines, decoder, decoder_model, plain_losses, plain_samplers
 from support.helpers import run_in
 
 # Stands in for three modules of benchmarks: one raises, one crashes, and one works.
@@ -97,6 +97,29 @@ def test_each_plain_merge_matches_the_op(rng, name):
     embeddings = rng.normal(size=(mask.sum() + 2, 4)).astype("float32")  # two are spare
     merged = jax.jit(baselines.MERGES[name])(hidden, embeddings, mask)
     np.testing.assert_array_equal(merged, jk.merge_embeddings(hidden, embeddings, mask))
+
+
+@pytest.mark.parametrize("op", ["cross_entropy", "score_tokens"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        plain_losses.whole,
+        lambda op: plain_losses.whole(plain_losses.recomputing(op)),
+        partial(plain_losses.in_chunks, chunk=4),
+    ],
+    ids=["whole", "recomputing", "in chunks"],
+)
+def test_the_plain_losses_and_their_gradients_match_the_ops(rng, op, form):
+    hidden, weight = (rng.normal(size=shape).astype("float32") for shape in [(8, 5), (5, 30)])
+
+    def results_and_gradients(function):
+        results, pull_back = jax.vjp(lambda *layer: function(*layer, jnp.arange(8)), hidden, weight)
+        return jax.tree.leaves((results, pull_back(jax.tree.map(jnp.cos, results))))
+
+    functions = form(getattr(plain_losses, op)), plain_losses.whole(getattr(jk, op))
+    with jax.default_matmul_precision("highest"):
+        plain, ours = (jax.jit(partial(results_and_gradients, f))() for f in functions)
+    jk.assert_close(plain, ours, rtol=1e-4, atol=1e-4)
 
 
 def masked_logits(rng, shape):

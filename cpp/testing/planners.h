@@ -7,6 +7,7 @@
 #include "ops/norm/cuda/backward_plan.h"
 #include "ops/norm/cuda/forward_plan.h"
 #include "ops/sample/cuda/plan.h"
+#include "ops/score/cuda/plan.h"
 
 namespace jaxkern {
 
@@ -50,6 +51,12 @@ inline void ExportPlanners(nanobind::module_ module) {
         const SamplePlan plan = PlanSample(limits, rows, segments, static_bytes);
         return nb::make_tuple(plan.cluster, plan.layout.cached_segments, plan.layout.Bytes());
       });
+  module.def("scores",
+             [](const DeviceLimits& limits, int64_t rows, int64_t row_bytes, bool keeps_row) {
+               const ScorePlan plan = PlanScores(limits, rows, row_bytes, keeps_row);
+               return nb::make_tuple(plan.block.lanes, plan.block.rows, plan.block.cluster,
+                                     plan.cached_packs, plan.shared_bytes);
+             });
 }
 
 }  // namespace jaxkern

@@ -78,6 +78,12 @@ class Call:
         batch = self.batch_shape(arrays)
         return batch[: len(batch) - self.params["summed_rank"]] if self.has_sums else batch
 
+    def outer_rank(self, arrays: Sequence[Any]) -> int:
+        """How many leading batch axes have their own shared operands, or their own sums."""
+        ranks = zip(self.batch_ranks(arrays), self.operands, strict=True)
+        kept_rank = len(self.kept_shape(arrays)) if self.has_sums else 0
+        return max([kept_rank, *(rank for rank, operand in ranks if operand.shared)])
+
     def _cores_and_params(self, arrays: Sequence[Any]) -> dict[str, Any]:
         ranks = zip(arrays, self.batch_ranks(arrays), strict=True)
         return self.by_name(Core(a.shape[rank:], a.dtype) for a, rank in ranks) | self.params
@@ -104,9 +110,10 @@ class Call:
             return jax.tree.leaves(self.kernel.reference(**operands, **self.params))
 
         ranks = self.batch_ranks(arrays)
-        for axis in reversed(range(max(ranks))):
+        for axis in reversed(range(self.outer_rank(arrays) if self.kernel.loop else max(ranks))):
             mapped = jax.vmap(mapped, [0 if axis < rank else None for rank in ranks])
-        return self.finish_sums(mapped(*arrays), arrays)
+        results = mapped(*arrays)
+        return results if self.kernel.loop else self.finish_sums(results, arrays)
 
     def finish_sums(self, results: Sequence[jax.Array], arrays: Sequence[Any]) -> list[jax.Array]:
         """Adds up the terms or the partial sums of each summed result, and rounds it."""
@@ -146,13 +153,17 @@ class Call:
         workspace = [type_of(scratch, groups) for scratch in self.kernel.workspace]
         operands = self.structure.unflatten(arrays)
         names = [operand.name for operand in self.kernel.operands]
+        overwritten = [
+            r.overwrites(**self.params) if callable(r.overwrites) else r.overwrites
+            for r in self.kernel.results
+        ]
         custom_call = CustomCall(
             target=self.kernel.target,
             results=tuple(_buffers([results, workspace])),
             in_place=tuple(
-                (len(_buffers(operands[: names.index(r.overwrites)])), len(_buffers(results[:i])))
-                for i, r in enumerate(self.kernel.results)
-                if r.overwrites
+                (len(_buffers(operands[: names.index(name)])), len(_buffers(results[:i])))
+                for i, name in enumerate(overwritten)
+                if name
             ),
             attributes=tuple(self.kernel.attributes(**keywords).items()),
             partitioned_rank=partitioned_rank,

@@ -79,6 +79,18 @@ def min_rank(op: str, name: str, value: jax.Array, rank: int, axes: str) -> None
         raise ValueError(f"{op}: {name} must have shape {axes}, got {value.shape}")
 
 
+def is_static(value: Any) -> bool:
+    """A JAX array is not, so that it is treated alike inside and outside jit. Nor is a symbolic
+    size.
+    """
+    leaves = jax.tree.leaves(value)
+    return not any(isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in leaves)
+
+
+def static_values(value: Any) -> np.ndarray[Any, Any] | None:
+    return np.asarray(value, np.float64) if is_static(value) else None
+
+
 def static_float(op: str, name: str, value: Any, minimum: float = -math.inf) -> float:
     """A finite number that is known while tracing."""
     is_concrete_scalar = (

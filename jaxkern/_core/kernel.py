@@ -57,8 +57,10 @@ class Result:
         name: What the handler calls it.
         core: From the operands' cores and the parameters to its core. As for an operand, that may
             be None or a list.
-        overwrites: The name of an operand whose buffer it may take over. The handler must still
-            copy when the two pointers differ.
+        overwrites: The name of an operand whose buffer it may take over, or a function of the
+            parameters that gives one or None. The handler must still copy when the two pointers
+            differ.
+        sharded_like: The name of an operand whose core is sharded as this one's is.
         summed: It is a sum over the last batch axes, as many as the parameter `summed_rank` says.
             The reference gives one unrounded term of it.
     """
@@ -66,7 +68,8 @@ class Result:
     name: str
     core: Callable[..., Core | Sequence[Core] | None]
     _: dataclasses.KW_ONLY
-    overwrites: str | None = None
+    overwrites: str | Callable[..., str | None] | None = None
+    sharded_like: str | None = None
     summed: bool = False
 
 
@@ -89,10 +92,16 @@ class Kernel:
             attributes. Floats arrive as `double` and integers as `int64_t`.
         jvp: Replaces the reference's derivative. It takes a dict of the operands, a dict of their
             tangents with None for zero, and the parameters. It returns results and tangents.
-        transpose: Makes this a linear map, which has no handler and lowers to its reference. It
-            takes the results' cotangents first, and returns a dict of the operands' cotangents.
+        transpose: Makes this a linear map, which has no handler and lowers to its reference or
+            its loop. It takes the results' cotangents first, and returns a dict of the operands'.
         on_mesh: The lowering on several devices, for a kernel that can split its cores. It takes
             the device count and the batch shape first, and returns the whole batch's results.
+        in_parts: Replaces the reference where a mesh splits the last axis of the first operand. It
+            takes the kernel and a number of parts first, makes those parts a last batch axis, and
+            combines their results. It gets the whole batch.
+        loop: Replaces the handler by plain JAX that goes through one device's batch elements and
+            calls other kernels. `sharding/groups.py` says what it gets. The reference then takes
+            any number of batch axes, and makes the sums itself.
         exported_as: Replaces `name` under `jax.export`. Users allow each custom call of an export
             by name, so a kernel that is split off a released one must keep that one's name there.
     """
@@ -106,7 +115,17 @@ class Kernel:
     jvp: Callable[..., tuple[Sequence[Any], Sequence[Any]]] | None = None
     transpose: Callable[..., Mapping[str, Any]] | None = None
     on_mesh: Callable[..., Sequence[Any]] | None = None
+    in_parts: Callable[..., Sequence[Any]] | None = None
+    loop: Callable[..., Sequence[Any]] | None = None
     exported_as: str | None = None
+
+    @property
+    def has_handler(self) -> bool:
+        return not (self.transpose or self.loop)
+
+    @property
+    def takes_split_cores(self) -> bool:
+        return bool(self.on_mesh or self.in_parts) or not self.has_handler
 
     @property
     def target(self) -> str:

@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir, xla
 from jaxkern._core import derivatives, native
 from jaxkern._core.call import Call
 from jaxkern._core.kernel import Kernel
-from jaxkern._core.sharding import batch_axes, explicit, lowering
+from jaxkern._core.sharding import batch_axes, explicit, groups, lowering
 from jaxkern._core.switch import kernels_disabled
 
 
@@ -25,12 +25,13 @@ def register(kernel: Kernel) -> Callable[..., list[Any]]:
     # Not jax.jit, which would recurse under disable_jit.
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_abstract_eval)
-    mlir.register_lowering(primitive, functools.partial(_lower, None))
-    if not kernel.transpose:
+    if kernel.has_handler:
         native.require(kernel.target)
         jax.ffi.register_ffi_target_as_batch_partitionable(kernel.target)
-        for platform in ("cpu", "cuda"):
-            mlir.register_lowering(primitive, functools.partial(_lower, platform), platform)
+    for platform in (None, "cpu", "cuda") if kernel.has_handler or kernel.loop else (None,):
+        # A loop's lowering looks at what made its operands, which a cached one would not see.
+        rule = functools.partial(_lower, platform)
+        mlir.register_lowering(primitive, rule, platform, cacheable=not kernel.loop)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     derivatives.register_rules(primitive, kernel)
     return functools.partial(_trace, primitive, kernel)
@@ -45,7 +46,14 @@ def _trace(primitive: Primitive, kernel: Kernel, /, **arguments: Any) -> list[An
         function = call.reference
 
     roles = list(zip(call.operands, call.core_ranks, strict=True))
-    takes_split_cores = kernel.on_mesh and not kernels_disabled.value
+    if kernel.loop:
+        arrays = [
+            explicit.gather_batch_axes(array, rank, arrays[0], call.core_ranks[0])
+            if operand.shared
+            else array
+            for array, (operand, rank) in zip(arrays, roles, strict=True)
+        ]
+    takes_split_cores = kernel.takes_split_cores and not kernels_disabled.value
     sharded_cores = [
         (array, rank)
         for array, (operand, rank) in zip(arrays, roles, strict=True)
@@ -70,9 +78,14 @@ def _abstract_eval(*avals: jax.core.ShapedArray, call: Call) -> list[jax.core.Sh
     ranks = call.batch_ranks(avals)
     widest, kept_rank = avals[ranks.index(max(ranks))], len(call.kept_shape(avals))
     batch_rank = max(ranks)
+    operands = call.by_name(avals)
     return [
         explicit.with_batch_of(
-            widest, kept_rank if result.summed else batch_rank, core.shape, core.dtype
+            widest,
+            kept_rank if result.summed else batch_rank,
+            core.shape,
+            core.dtype,
+            core_of=operands[result.sharded_like] if result.sharded_like else None,
         )
         for result, core in call.flat_results(avals)
     ]
@@ -85,7 +98,11 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, ca
     lengths = [length for aval in avals for length in aval.shape]
     devices = lowering.device_count(ctx)
     function: Callable[..., list[jax.Array]]
-    if 0 in lengths or platform is None or not native.serves(platform):
+    if 0 in lengths:
+        function = call.reference
+    elif call.kernel.loop:
+        function = groups.loop_of(call, platform, ctx, values)
+    elif platform is None or not native.serves(platform):
         function = call.reference
     elif devices == 1:
         function = call.custom_call

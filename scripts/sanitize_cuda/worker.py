@@ -17,11 +17,13 @@ import pytest
 IGNORED = [
     "tests/core/sharding",
     "tests/ops/compare/test_meshes.py",
+    "tests/ops/score/test_meshes.py",
     "tests/ops/test_cuda_plans.py",
     "tests/grammar",
     "tests/guide/test_vocabulary.py",
     "tests/test_benchmarks.py",
-    "tests/test_example.py",
+    "tests/test_smollm.py",
+    "tests/test_smolvlm.py",
 ]
 # One needs CUDA graphs, which are turned off, and the other 100,000 cheap launches.
 DESELECTED = ["test_in_a_cuda_graph", "leak_nothing"]

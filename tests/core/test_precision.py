@@ -62,7 +62,8 @@ def test_derivatives(name, dtype):
         results, pull_back = jax.vjp(op, floats)
         return results, pull_back(fixed(results)), jax.jvp(op, (floats,), (fixed(floats),))[1]
 
-    check_as_if_rounded(case.kernel, derivatives, case.args, dtype)
+    kernel = case.gradient_kernel if dtype == "bfloat16" else ""  # f16 computes logits again
+    check_as_if_rounded(kernel or case.kernel, derivatives, case.args, dtype)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_derivatives(name, derivative):
     case = CASES[name]
     loss, at = loss_of(case.op, case.args)
     expected = jax.jit(derivative(loss_of(case.reference, case.args)[0]))(at)
-    assert_agree(run(case.kernel, derivative(loss), at), expected)
+    assert_agree(run(case.gradient_kernel or case.kernel, derivative(loss), at), expected)
 
 
 def linear_map(module, name):

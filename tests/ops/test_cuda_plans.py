@@ -177,6 +177,17 @@ def test_sampler_plans_can_run(gpu):
             assert 2 * (block_bytes + gpu.reserved_bytes) <= gpu.multiprocessor_bytes
 
 
+@each_gpu
+def test_score_plans_can_run(gpu):
+    for width, rows, keeps_row in itertools.product(WIDTHS, [1, 300, 100_000], [False, True]):
+        plan = planners.scores(gpu.limits, rows, 2 * width, keeps_row)
+        lanes, block_rows, cluster, cached_packs, shared_bytes = plan
+        assert lanes * block_rows <= 512 and lanes * block_rows % 32 == 0
+        assert cluster <= gpu.max_cluster and (cluster == 1 or block_rows == 1)
+        assert (cached_packs > 0) == keeps_row
+        assert 16 * cached_packs * lanes * block_rows < shared_bytes < gpu.block_bytes
+
+
 def test_the_plans_that_were_tuned_on_an_h100():
     """The published figures rest on these. A change to one needs the benchmarks run again."""
     assert backward(H100, 128) == (8, 64, 1, 2, 2, 4, 99840)

@@ -20,6 +20,7 @@ from support.oracles.bitmask import masked
 from support.oracles.norm import assert_norm
 from support.oracles.sample import assert_distribution
 from support.oracles.splice import check_merge, check_splice
+from support.score import check_fused_loss, check_scores
 
 pytestmark = needs_gpu
 
@@ -216,3 +217,18 @@ def test_allclose_of_one_dense_pair(rng, dtype):
     with launching("FindMismatchDense<.*>"):
         assert run("allclose", jk.allclose, a, a.copy())
         assert not run("allclose", jk.allclose, a, b)
+
+
+@pytest.mark.parametrize("dtype", LOGIT_DTYPES)
+@pytest.mark.parametrize("settings, is_plain", [({}, "true"), ({"soft_cap": 4.0}, "false")])
+@pytest.mark.parametrize("size", [77, 3001, 70_001], ids=["warp", "block", "cluster"])
+def test_scores(rng, dtype, settings, is_plain, size):
+    kernels = [f"{name}<.*, {is_plain}>" for name in ("SumLogits", "CrossEntropyGradient")]
+    with recording() as launches:
+        check_scores(rng, normal(rng, (3, size), dtype, scale=3), **settings)
+        if dtype == "float16":  # whose summed loss takes the other two kernels
+            kernels.pop()
+        else:
+            check_fused_loss(rng, 3, size, dtype, with_bias=bool(settings), **settings)
+    launches.assert_has(f"ScoreGradient<.*, {is_plain}>")
+    launches.assert_has(*kernels, in_clusters=size > 3001 and launches.compiled_for_hopper)

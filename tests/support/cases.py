@@ -14,6 +14,19 @@ _rng = np.random.default_rng(0)
 X, Y = normal(_rng, (2, 4, 6, 40))
 WEIGHT = normal(_rng, 40)
 MASK = _rng.random(X.shape) < 0.6
+TOKENS = MASK.argmax(-1).astype("int32")  # the mask allows each
+LABELS = np.where(MASK[..., 7], TOKENS + 9, -100).astype("int32")
+OUTPUT_WEIGHT = normal(np.random.default_rng(1), (40, 24), scale=0.2)
+
+
+def exactly(op):
+    """A GPU would multiply f32 matrices in TF32."""
+
+    def call(*args, **settings):
+        with jax.default_matmul_precision("highest"):
+            return op(*args, **settings)
+
+    return call
 
 
 class Case(NamedTuple):
@@ -21,6 +34,8 @@ class Case(NamedTuple):
     call: object  # takes jk or jk.reference, then the arguments
     batched: tuple  # arguments that lead with a batch axis of 4
     shared: tuple = ()
+    chunk_logits: int = 0  # what the kernel gets on each device, if the op loops over chunks
+    gradient_kernel: str = ""  # if a derivative runs another kernel in place of `kernel`
 
     def op(self, *args):
         return self.call(jk, *args)
@@ -61,6 +76,37 @@ CASES = {
         lambda m, x, key, t: m.sample(key, x, temperature=t, top_p=0.9, return_logprob=True),
         (X, _rng.integers(0, 2**32, (4, 6, 2), "uint32")),
         (np.float32(0.8),),
+    ),
+    "score_tokens": Case(
+        "score",
+        lambda m, x, tokens, bitmask, t: tuple(
+            m.score_tokens(x, tokens, temperature=t, soft_cap=3, bitmask=bitmask)
+        ),
+        (X, TOKENS, pack_bits(MASK)),
+        (np.float32(0.8),),
+    ),
+    "cross_entropy": Case(
+        "score",
+        lambda m, *a: m.cross_entropy(*a, label_smoothing=0.1, z_loss=0.01),
+        (X, LABELS),
+    ),
+    "linear_score_tokens": Case(
+        "score",
+        lambda m, x, tokens, weight, t: tuple(
+            exactly(m.linear_score_tokens)(x, weight, tokens, temperature=t, chunk=2)
+        ),
+        (X, TOKENS),
+        (OUTPUT_WEIGHT, np.float32(0.8)),
+        chunk_logits=2 * 24,
+    ),
+    "linear_cross_entropy": Case(
+        "score",
+        lambda m, x, labels, weights, weight, bias: exactly(m.linear_cross_entropy)(
+            x, weight, labels, bias=bias, token_weights=weights, chunk=5, z_loss=0.01
+        ),
+        (X, LABELS, np.abs(Y[..., 0])),
+        (OUTPUT_WEIGHT, WEIGHT[:24]),
+        gradient_kernel="cross_entropy",
     ),
     "allclose": Case(
         "allclose",

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "ffi/backend.h"
+#include "ffi/exp.h"
 #include "ops/bitmask/bitmask.h"
 #include "ops/sample/threefry.h"
 
@@ -17,24 +18,6 @@ namespace jaxkern {
 constexpr int kSegmentSize = 512;
 constexpr int kMaxVocabulary = 1 << 20;
 constexpr float kNoCut = -FLT_MAX;  // keeps all but -inf
-
-// 2 to a power that is at most 0, with results below 2^-126 flushed to zero.
-JAXKERN_HD float Exp2(float power) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));  // exp2f spends three more on subnormals
-  return power;
-#else
-  // The library's function would keep loops from vectorising. This is within 2e-7 of it.
-  const uint32_t bits = BitCast<uint32_t>(power), lowest = BitCast<uint32_t>(-127.f);
-  const float bounded = BitCast<float>(bits < lowest ? bits : lowest);
-  const int32_t whole = static_cast<int32_t>(bounded - 0.5f);
-  const float y = (bounded - whole) * 0.69314718f;
-  const float series =
-      1 +
-      y * (1 + y * (1 / 2.f + y * (1 / 6.f + y * (1 / 24.f + y * (1 / 120.f + y * (1 / 720.f))))));
-  return series * BitCast<float>((whole + 127) << 23);
-#endif
-}
 
 // One row's settings.
 struct Settings {
@@ -46,9 +29,9 @@ struct Settings {
 
   JAXKERN_HD static Settings Of(float temperature, int32_t top_k, float top_p, float min_p) {
 #ifdef __CUDA_ARCH__
-    const float scale = __fdividef(1.44269504f, temperature);
+    const float scale = __fdividef(kLog2E, temperature);
 #else
-    const float scale = 1.44269504f / temperature;
+    const float scale = kLog2E / temperature;
 #endif
     return {temperature, top_k, top_p, min_p, fminf(fmaxf(scale, FLT_MIN), FLT_MAX)};
   }

@@ -5,7 +5,10 @@ result that is summed over a batch axis keeps `gcd(length, devices)` partial sum
 even split of the axis splits those too, and XLA adds them up after the call.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +38,32 @@ def call_on_shards(
         for axis, length in enumerate(array.shape)
         if length > 1 and (axis >= ranks[index] or (axis >= len(kept) and length % devices))
     ]
+    if call.kernel.in_parts and limits:
+        in_parts = functools.partial(_call_in_parts, call.kernel.in_parts, call, devices)
+        return choose_by_sharding(kernel, in_parts, limits, devices, *arrays)
     if has_auto_axes and limits:
         return choose_by_sharding(kernel, call.reference, limits, devices, *arrays)
     return kernel(*arrays)
+
+
+def _call_in_parts(
+    in_parts: Callable[..., Any], call: Call, devices: int, *arrays: jax.Array
+) -> list[jax.Array]:
+    """Any even split of the first operand's last axis splits `gcd(length, devices)` parts too."""
+    parts = math.gcd(arrays[0].shape[-1], devices)
+    if parts == 1:
+        return call.reference(*arrays)
+
+    def kernel(**arguments: Any) -> list[Any]:
+        inner, arrays = Call.of(call.kernel, arguments)
+        results = _partitioned_call(inner, devices, inner.batch_shape(arrays), *arrays)
+        return inner.as_results(results, arrays)
+
+    def by_kernel(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(in_parts(kernel, parts, **call.by_name(arrays), **call.params))
+
+    limit = Limit(0, arrays[0].ndim - 1, parts)
+    return choose_by_sharding(by_kernel, call.reference, [limit], devices, *arrays)
 
 
 def _partitioned_call(

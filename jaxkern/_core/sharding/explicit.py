@@ -64,6 +64,18 @@ def gather_core(operand: jax.Array, core_rank: int) -> jax.Array:
     return jax.reshard(operand, jax.typeof(operand).sharding.update(spec=spec))
 
 
+def gather_batch_axes(shared: jax.Array, core_rank: int, leader: jax.Array, rank: int) -> jax.Array:
+    """Gathers the core of `shared` along the mesh axes that split the batch of `leader`, as FSDP
+    does with a weight.
+    """
+    taken = set(jax.tree.leaves(_spec(leader)[: leader.ndim - rank]))
+    batch, core = _spec(shared)[: shared.ndim - core_rank], _spec(shared)[shared.ndim - core_rank :]
+    if taken.isdisjoint(jax.tree.leaves(core)):
+        return shared
+    kept = (tuple(name for name in jax.tree.leaves(names) if name not in taken) for names in core)
+    return jax.reshard(shared, jax.typeof(shared).sharding.update(spec=jax.P(*batch, *kept)))
+
+
 def leave_to_xla(
     reference: Callable[..., list[jax.Array]],
     operands: Sequence[jax.Array],
@@ -93,13 +105,23 @@ def _under_auto_axes(function: Callable[..., _T], args: Sequence[Any], out_specs
 
 
 def with_batch_of(
-    aval: jax.core.ShapedArray, batch_rank: int, core_shape: tuple[int, ...], dtype: DTypeLike
+    aval: jax.core.ShapedArray,
+    batch_rank: int,
+    core_shape: tuple[int, ...],
+    dtype: DTypeLike,
+    core_of: jax.core.ShapedArray | None = None,
 ) -> jax.core.ShapedArray:
-    """The type of a result whose batch axes are those of `aval`, sharded alike."""
-    spec = jax.P(*tuple(aval.sharding.spec)[:batch_rank], *[None] * len(core_shape))
+    """The type of a result whose batch axes are sharded like those of `aval`. Its core is sharded
+    like that of `core_of`, or else is whole.
+    """
+    batch, core = tuple(aval.sharding.spec)[:batch_rank], (None,) * len(core_shape)
+    sharding = aval.sharding
+    if core_of is not None and any(core_of.sharding.spec):
+        core = tuple(core_of.sharding.spec)[core_of.ndim - len(core_shape) :]
+        sharding = core_of.sharding
     return aval.update(
         shape=(*aval.shape[:batch_rank], *core_shape),
         dtype=jnp.dtype(dtype),
         weak_type=False,
-        sharding=aval.sharding.update(spec=spec),
+        sharding=sharding.update(spec=jax.P(*batch, *core)),
     )

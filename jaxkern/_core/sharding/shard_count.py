@@ -5,7 +5,7 @@ shards itself, and selects one. Only this module relies on how XLA's partitioner
 
 Say `logits` is `[8, 1000]`, there are 4 devices, and the kernel needs the vocabulary whole.
 
-1. `_count_shards` makes a probe of 4 zeros, and ties its sharding to the vocabulary axis.
+1. `count_shards` makes a probe of 4 zeros, and ties its sharding to the vocabulary axis.
 2. It sums the probe, starting from 1 and not from 0.
 3. XLA partitions a reduction by starting every shard from the initial value, and adding up what
    the shards get. If it splits the vocabulary in two, the sum is (1 + 0 + 0) + (1 + 0 + 0) = 2.
@@ -52,7 +52,7 @@ def choose_by_sharding(
     """The kernel's results if XLA's shardings keep to `limits`, or else the reference's."""
     probed, fits = list(operands), jnp.bool_(True)
     for index, axis, most_shards in limits:
-        probed[index], shards = _count_shards(probed[index], axis, devices)
+        probed[index], shards = count_shards(probed[index], axis, devices)
         fits &= jax.lax.rem(jnp.int32(most_shards), shards) == 0
     # Not a cond: XLA keeps one that holds a collective, even if its predicate is constant.
     return list(map(functools.partial(jax.lax.select, fits), kernel(*probed), reference(*operands)))
@@ -64,7 +64,12 @@ def sharded_like(model: jax.Array, array: jax.Array) -> jax.Array:
     return _tie(_opaque(array), never_chosen)
 
 
-def _count_shards(array: jax.Array, axis: int, devices: int) -> tuple[jax.Array, jax.Array]:
+def one_way(array: jax.Array, direction: str) -> jax.Array:
+    """An identity through which shardings pass only "FORWARD" or only "BACKWARD"."""
+    return _opaque(array, direction=direction)
+
+
+def count_shards(array: jax.Array, axis: int, devices: int) -> tuple[jax.Array, jax.Array]:
     """`array` unchanged, and the number of shards along `axis`. Use that array, or it counts 1."""
     # The probe has two more axes. The first makes two sums, because only the CPU folds an
     # all-reduce of a scalar. The second gives each shard two terms, because a sum of one term
@@ -81,20 +86,20 @@ def _tie(array: jax.Array, never_chosen: jax.Array) -> jax.Array:
     return jax.lax.select(_opaque(jnp.bool_(True), array), array, never_chosen)
 
 
-def _opaque(array: jax.Array, *traced: jax.Array) -> jax.Array:
+def _opaque(array: jax.Array, *traced: jax.Array, direction: str = "BACKWARD") -> jax.Array:
     """An identity that hides a value and its sharding until XLA has partitioned the program.
 
     A constant needs any `traced` value beside it, or `ensure_compile_time_eval` would evaluate it.
     """
-    return _opaque_p.bind(array, *traced)
+    return _opaque_p.bind(array, *traced, direction=direction)
 
 
-def _lower_opaque(ctx: mlir.LoweringRuleContext, value: Any, *_: Any) -> list[Any]:
+def _lower_opaque(ctx: mlir.LoweringRuleContext, value: Any, *_: Any, direction: str) -> list[Any]:
     if not jax.config.values.get("jax_use_shardy_partitioner", True):
         return [value]
-    return [sdy.propagation_barrier(value, sdy.PropagationDirection.BACKWARD)]
+    return [sdy.propagation_barrier(value, getattr(sdy.PropagationDirection, direction))]
 
 
 _opaque_p = Primitive("jaxkern_opaque")
-_opaque_p.def_abstract_eval(lambda aval, *_: aval)
+_opaque_p.def_abstract_eval(lambda aval, *_, direction: aval)
 mlir.register_lowering(_opaque_p, _lower_opaque)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._core import checks
 from jaxkern._core.sharding import explicit
-from jaxkern._ops.sample.arguments import Settings, check_arguments, check_key, static_values
+from jaxkern._ops.sample.arguments import Settings, check_arguments, check_key
 from jaxkern._ops.sample.distribution import apply_distributions
 from jaxkern._ops.sample.kernel import THREEFRY, kernel
 
@@ -109,7 +109,7 @@ def sample(
     )
     key = check_key(key, logits.shape[:-1])
     return_logprob = checks.static_bool("sample", "return_logprob", return_logprob)
-    known = static_values(temperature)
+    known = checks.static_values(temperature)
     draws = known is None or known.any()
     return _sample(key if draws else None, logits, bitmask, settings, return_logprob)
 

@@ -1,6 +1,6 @@
 """Checks the sampler's arguments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,24 +23,12 @@ class Settings(NamedTuple):
     min_p: jax.Array | None
 
 
-def _is_static(value: Any) -> bool:
-    """A JAX array is not, so that it is treated alike inside and outside jit. Nor is a symbolic
-    size.
-    """
-    leaves = jax.tree.leaves(value)
-    return not any(isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in leaves)
-
-
-def static_values(value: Any) -> np.ndarray[Any, Any] | None:
-    return np.asarray(value, np.float64) if _is_static(value) else None
-
-
 def _check_float(
     op: str, name: str, value: ArrayLike, batch: tuple[int, ...], *, off: float, most: float
 ) -> jax.Array | None:
     setting = checks.real_array(op, name, value)
     checks.shape(op, name, setting, (), batch)
-    if (known := static_values(value)) is not None:
+    if (known := checks.static_values(value)) is not None:
         if (wrong := known[~((known >= 0) & (known <= most))]).size:
             wanted = "lie in [0, 1]" if most == 1 else "be finite and at least 0"
             raise ValueError(f"{op}: {name} must {wanted}, got {wrong[0]}")
@@ -52,7 +40,7 @@ def _check_float(
 def _check_top_k(op: str, value: ArrayLike, batch: tuple[int, ...]) -> jax.Array | None:
     top_k = checks.indices(op, "top_k", value)
     checks.shape(op, "top_k", top_k, (), batch)
-    return None if _is_static(value) and (np.asarray(value) <= 0).all() else top_k
+    return None if checks.is_static(value) and (np.asarray(value) <= 0).all() else top_k
 
 
 def check_arguments(

@@ -38,9 +38,7 @@ def _find_cut(
     return cut
 
 
-def _fraction(key: jax.Array | None, split_index: jax.Array | None) -> jax.Array:
-    if key is None:
-        return jnp.float32(0.5)
+def _fraction(key: jax.Array, split_index: jax.Array | None) -> jax.Array:
     key = jax.random.wrap_key_data(key, impl=THREEFRY)
     key = key if split_index is None else jax.random.fold_in(key, split_index)
     bits = jax.random.key_data(jax.random.fold_in(key, 0))[0]
@@ -76,11 +74,9 @@ def _reference(
     log_total = jnp.log(jnp.exp(terms).sum())
 
     greedy = is_greedy(temperature)
-    token = jnp.where(
-        greedy,
-        jax.lax.argmax(logits, 0, jnp.int32),
-        _draw(jnp.exp(terms), _fraction(key, split_index)),
-    )
+    token = jax.lax.argmax(logits, 0, jnp.int32)
+    if key is not None:  # a draw's running sum would make XLA gather a sharded vocabulary
+        token = jnp.where(greedy, token, _draw(jnp.exp(terms), _fraction(key, split_index)))
     logprob = jnp.where(greedy, 0, terms[token] - log_total)
     distribution = jnp.stack(
         [jnp.where(greedy, largest, cut), largest, jnp.where(greedy, 0, log_total)]

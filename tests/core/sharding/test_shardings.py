@@ -13,7 +13,9 @@ from support.cases import CASES, MASK, WEIGHT, X, Y, decode, loss_of, make_guide
 from support.helpers import assert_agree, assert_rounded, assert_same, f64, kernels_in, normal
 from support.meshes import bytes_received, collectives_in, compile_on, first_operand_size, make_mesh
 
-OPS = {name: case for name, case in CASES.items() if name not in ("allclose", "compare")}
+# These reduce their batch, and have tests of their own.
+REDUCTIONS = ("allclose", "compare", "linear_cross_entropy")
+OPS = {name: case for name, case in CASES.items() if name not in REDUCTIONS}
 every_op = pytest.mark.parametrize("case", OPS.values(), ids=OPS)
 every_kind = pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
 auto_and_explicit = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -35,7 +37,7 @@ def test_a_sharded_batch_needs_no_collective(case, kind):
     mesh, specs = make_mesh(kind), batch_specs(case, "x")
     op = under(kind, case.op, mesh, specs, P("x"))
     compiled, results = compile_on(mesh, op, case.args, specs)
-    assert first_operand_size(compiled, case.kernel) == case.args[0].size / 4
+    assert first_operand_size(compiled, case.kernel) == (case.chunk_logits or case.args[0].size / 4)
     assert not collectives_in(compiled)
     assert_agree(results, case.reference(*case.args))
 
@@ -48,7 +50,7 @@ def test_vmap_over_another_sharded_axis(case, kind):
     specs = tuple(P("y", *spec) for spec in batch_specs(case, "x"))
     op = under(kind, jax.vmap(case.op), mesh, specs, P("y", "x"))
     compiled, results = compile_on(mesh, op, args, specs)
-    assert first_operand_size(compiled, case.kernel) == args[0].size / 8
+    assert first_operand_size(compiled, case.kernel) == (case.chunk_logits or args[0].size / 8)
     assert not collectives_in(compiled)
     assert_agree(results, jax.jit(jax.vmap(case.reference))(*args))
 
@@ -67,7 +69,8 @@ def test_a_gradient_reduces_only_the_parameters(case, kind):
     if case.kernel == "norm":
         assert first_operand_size(compiled, "norm_backward") == case.args[0].size / 4
     assert {c.kind for c in collectives_in(compiled)} <= {"all-reduce"}
-    assert bytes_received(compiled) <= sum(a.nbytes for a in case.shared)
+    count_bytes = 4 if case.chunk_logits else 0  # the devices agree on a number of chunks
+    assert bytes_received(compiled) <= sum(a.nbytes for a in case.shared) + count_bytes
     assert_agree(results, jax.jit(partial(gradient, case.reference))(*case.args))
 
 
