@@ -66,28 +66,24 @@ def of_logits() -> None:
     rate = copy_rate()
     table = Table(
         f"Logits bfloat16[{tokens}, {vocabulary}]",
-        *("op", "µs", "XLA µs", "speed-up", "% of copy", "scratch, GB", "XLA's, GB", "Liger µs"),
+        *("op", "µs", "% of copy", "usual JAX µs", "speed-up", "tuned JAX µs", "over that"),
+        *("scratch, GB", "usual JAX's, GB", "Liger µs"),
     )
     for name in ("cross_entropy", "score_tokens"):
-        ours, theirs = getattr(jk, name), getattr(plain, name)
-        gradients = map(_with_gradient, [ours, theirs, plain.recomputing(theirs)])
-        programs = _compile([ours, theirs, *gradients], *args)
+        functions = [getattr(jk, name), getattr(plain, name), getattr(plain, f"tuned_{name}")]
+        programs = _compile([*functions, *map(_with_gradient, functions)], *args)
         for label, passes, compiled in [
-            (name, 1, programs[:2]),
-            (f"{name} and its gradient", 3, programs[2:]),
+            (name, 1, programs[:3]),
+            (f"{name} and its gradient", 3, programs[3:]),
         ]:
-            time, *others = slopes(*(call_timer(c, *args) for c in compiled), repeats=3)
+            time, usual, tuned = slopes(*(call_timer(c, *args) for c in compiled), repeats=3)
             liger = None
             if passes > 1 and name == "cross_entropy":
                 liger = _liger_timer("liger_cross_entropy", args[1], args[0])
             table.row(
-                label,
-                time,
-                min(others),
-                min(others) / time,
-                100 * passes * args[0].nbytes / time / rate,
-                _scratch_gigabytes(compiled[0]),
-                _scratch_gigabytes(compiled[1 + np.argmin(others)]),
+                *(label, time, 100 * passes * args[0].nbytes / time / rate),
+                *(usual, usual / time, tuned, tuned / time),
+                *map(_scratch_gigabytes, compiled[:2]),
                 slopes(liger, repeats=1)[0] if liger else "",
             )
 
@@ -102,10 +98,11 @@ def of_hidden_states() -> None:
         args = hidden, weight, _labels(tokens, vocabulary)
         functions = {
             "linear_cross_entropy": jk.linear_cross_entropy,
-            "XLA with optax": plain.whole(plain.cross_entropy),
-            "XLA, recomputing the softmax": plain.whole(plain.recomputing(plain.cross_entropy)),
+            "usual JAX": plain.whole(plain.cross_entropy),
+            "tuned JAX": plain.whole(plain.tuned_cross_entropy),
             "linear_score_tokens": jk.linear_score_tokens,
-            "XLA, checkpointed chunks": plain.in_chunks(plain.score_tokens),
+            "usual JAX in chunks": plain.in_chunks(plain.score_tokens),
+            "tuned JAX in chunks": plain.in_chunks(plain.tuned_score_tokens),
         }
         gradients = [_with_gradient(function, (0, 1)) for function in functions.values()]
         programs = dict(zip(functions, _compile(gradients, *args), strict=True))

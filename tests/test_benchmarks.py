@@ -100,23 +100,18 @@ def test_each_plain_merge_matches_the_op(rng, name):
 
 
 @pytest.mark.parametrize("op", ["cross_entropy", "score_tokens"])
+@pytest.mark.parametrize("prefix", ["", "tuned_"])
 @pytest.mark.parametrize(
-    "form",
-    [
-        plain_losses.whole,
-        lambda op: plain_losses.whole(plain_losses.recomputing(op)),
-        partial(plain_losses.in_chunks, chunk=4),
-    ],
-    ids=["whole", "recomputing", "in chunks"],
+    "form", [plain_losses.whole, partial(plain_losses.in_chunks, chunk=4)], ids=["whole", "chunks"]
 )
-def test_the_plain_losses_and_their_gradients_match_the_ops(rng, op, form):
+def test_the_plain_losses_and_their_gradients_match_the_ops(rng, op, prefix, form):
     hidden, weight = (rng.normal(size=shape).astype("float32") for shape in [(8, 5), (5, 30)])
 
     def results_and_gradients(function):
         results, pull_back = jax.vjp(lambda *layer: function(*layer, jnp.arange(8)), hidden, weight)
         return jax.tree.leaves((results, pull_back(jax.tree.map(jnp.cos, results))))
 
-    functions = form(getattr(plain_losses, op)), plain_losses.whole(getattr(jk, op))
+    functions = form(getattr(plain_losses, prefix + op)), plain_losses.whole(getattr(jk, op))
     with jax.default_matmul_precision("highest"):
         plain, ours = (jax.jit(partial(results_and_gradients, f))() for f in functions)
     jk.assert_close(plain, ours, rtol=1e-4, atol=1e-4)

@@ -65,8 +65,8 @@ def linear_score_tokens(
         weight: `[H, V]`. For tied embeddings pass `embedding.T`. Its gradient is summed in f32.
         tokens: As for `score_tokens`, as are `temperature` and `soft_cap`.
         bias: `[V]`, added before the soft cap.
-        chunk: The most tokens whose logits exist at once on a device. None is 256 on the CPU, and
-            2,048 elsewhere.
+        chunk: The most tokens whose logits exist at once on a device. None is 256 on the CPU.
+            Elsewhere it is 2,048, or 4,096 for the gradient of a wide weight.
     """
     op = "linear_score_tokens"
     layer = arguments.check_layer(op, hidden, weight, bias)

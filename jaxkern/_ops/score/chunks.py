@@ -18,6 +18,7 @@ from jaxkern._ops.score.statistics import SKIPPED
 # A GPU's matrix products need many rows to run at full speed. A CPU's do not.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 2048
+_LARGE_CHUNK = 4096  # Each chunk rewrites the sum of the weight's gradient, so fewer are faster.
 _SMALLEST_CHUNK_TO_QUARTER = 512
 
 Step = Callable[..., tuple[Any, Layer | None]]
@@ -32,13 +33,15 @@ def for_each_chunk(
     per_token: dict[str, Any],
     *layers: Layer,
     may_skip: bool,
+    room: int = 0,
 ) -> tuple[Any, Any]:
     """The results for all tokens, and the sum. With `may_skip`, the tokens that are `SKIPPED`
-    take no time, and their results are 0.
+    take no time, and their results are 0. If `chunk` is None, there is `room` for the logits of
+    so many tokens.
     """
     tokens = per_token["tokens"]
     count = tokens.shape[-1]
-    size = chunk or (_CPU_CHUNK if grouping.platform == "cpu" else _ACCELERATOR_CHUNK)
+    size = chunk or _default_chunk(grouping.platform, room)
     size = size if jax.export.is_symbolic_dim(count) else min(size, count)
     is_tied = "weight" in grouping.transposed
     layers = tuple(layer.transposed() if is_tied else layer for layer in layers)
@@ -81,6 +84,13 @@ def for_each_chunk(
         quarters = -((whole * size - wanted) // quarter)
         results, sums = run(run(carry, 0, size, whole), whole * size, quarter, quarters)
     return results, sums.transposed() if sums and is_tied else sums
+
+
+def _default_chunk(platform: str | None, room: int) -> int:
+    if platform == "cpu":
+        return _CPU_CHUNK
+    has_room = not jax.export.is_symbolic_dim(room) and room >= _LARGE_CHUNK
+    return _LARGE_CHUNK if has_room else _ACCELERATOR_CHUNK
 
 
 def _group_ranks(layer: Layer) -> Layer:

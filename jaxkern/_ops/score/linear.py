@@ -94,8 +94,10 @@ def _backward_loop(
     cotangents = [per_token[name] for name in COTANGENTS if per_token[name] is not None]
     matters = (jnp.stack(cotangents) != 0).any(0)
     per_token["tokens"] = jnp.where(matters, per_token["tokens"], SKIPPED)
+    # A chunk's logits may take as much memory as the f32 sum of the weight's gradient.
+    room = 2 * weight.shape[-2] if "weight" in wanted else 0
     dhidden, dlayer = for_each_chunk(
-        step, grouping, options.chunk, per_token, Layer(weight, bias), may_skip=True
+        step, grouping, options.chunk, per_token, Layer(weight, bias), may_skip=True, room=room
     )
     return [dhidden, dlayer.weight, dlayer.bias]
 

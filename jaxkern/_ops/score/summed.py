@@ -75,8 +75,10 @@ def _gradient_loop(
     token_weights = per_token["token_weights"]
     if "token_weights" not in wanted:
         per_token["tokens"] = without_weightless(per_token["tokens"], token_weights)
+    # Logits that are no larger than the weight can borrow the memory of its final gradient.
+    room = weight.shape[-2] if "weight" in wanted else 0
     (losses, dhidden), dlayer = for_each_chunk(
-        step, grouping, options.chunk, per_token, Layer(weight, bias), may_skip=True
+        step, grouping, options.chunk, per_token, Layer(weight, bias), may_skip=True, room=room
     )
     dweights = losses if "token_weights" in wanted else None
     return [_weighted(losses, token_weights).sum(-1), dhidden, dlayer.weight, dlayer.bias, dweights]

@@ -185,6 +185,23 @@ def test_scratch_memory_depends_on_the_chunk_alone(form):
         assert scratch(compiled_gradient(form, (0, 1), **variant)) < usual + weight_bytes * 0.75
 
 
+@pytest.mark.parametrize(
+    "form, width, argnums, chunk",
+    [
+        (mean_loss, 2304, (0, 1), 2048),
+        (mean_loss, 4096, (0, 1), 4096),
+        (mean_loss, 4096, 0, 2048),
+        (mean_log_prob, 1024, (0, 1), 2048),
+        (mean_log_prob, 2304, (0, 1), 4096),
+    ],
+)
+def test_the_default_chunk_grows_for_the_gradient_of_a_wide_weight(form, width, argnums, chunk):
+    args = jnp.zeros((8192, width), "bfloat16"), jnp.zeros((width, 77), "bfloat16")
+    traced = jax.jit(jax.grad(partial(form, jk), argnums)).trace(*args, jnp.zeros(8192, int))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert max(map(int, re.findall(r"dot_general.*-> tensor<(\d+)x77xbf16>", text))) == chunk
+
+
 @pytest.mark.parametrize("form, products", [(mean_loss, 3), (mean_log_prob, 4)])
 def test_a_frozen_weight_saves_a_product(form, products):
     def count(argnums):

@@ -10,6 +10,7 @@ from jaxkern.grammar import _ir as ir
 from jaxkern.grammar._frontends.lark import contexts
 from jaxkern.grammar._frontends.lark.scanner import Scanner
 from jaxkern.grammar._frontends.notation import Source
+from jaxkern.grammar._limits import located, shown
 
 
 def translate(text: str, start: str) -> ir.RuleSet:
@@ -20,4 +21,5 @@ def translate(text: str, start: str) -> ir.RuleSet:
     from jaxkern.grammar._frontends.lark import loading
 
     rules, terminals, ignored = loading.load(Source(text), start)
-    return contexts.join(rules, Scanner(terminals, ignored), start)
+    with located(f"rule {shown(start)}"):
+        return contexts.join(rules, Scanner(terminals, ignored), start)
