@@ -1,6 +1,7 @@
 """Reads a reply back into its reasoning, its content and its calls."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,9 +41,11 @@ class Reply(NamedTuple):
 
 def parse(layouts: Sequence[Layout], tools: Mapping[str, Definition], text: str) -> Reply:
     mismatches: list[Mismatch] = []
-    for layout in layouts:
-        for reply in _Reader(layout, tools, text, mismatches).replies():
-            return reply
+    readers = [_Reader(layout, tools, text, mismatches) for layout in layouts]
+    # Reasoning that the prompt opened is the last resort, as an argument may hold its closer.
+    readings = [reader.replies() for reader in readers] + [reader.reasoned(0) for reader in readers]
+    for reply in itertools.chain(*readings):
+        return reply
     furthest = max(mismatches, key=lambda mismatch: mismatch.position)
     rest = text[furthest.position :]
     found = f"before {rest[:60]!r}" if rest else "where the text ends"
@@ -64,14 +67,13 @@ class _Reader:
         self.calls_tried: set[int] = set()
 
     def replies(self) -> Iterator[Reply]:
-        """With a reasoning block, with none, and then with one that the prompt opened."""
+        """With a reasoning block, and then with none."""
         reasoning, excluded = self.layout.reasoning, self.layout.not_in_reasoning
         for start in self.after(reasoning.before, 0):
             if not self.text_ends(start, excluded, reasoning.after):
                 self.note(len(self.text), "the reasoning is not closed")
             yield from self.reasoned(start)
         yield from self.body("", 0)
-        yield from self.reasoned(0)
 
     def reasoned(self, start: int) -> Iterator[Reply]:
         closers = self.layout.reasoning.after

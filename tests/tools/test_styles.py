@@ -130,6 +130,12 @@ def test_quotes_and_markers_in_names_and_arguments_stay_text(style):
     assert not tools.grammar("required").matches(text.replace(".*", "xx", 1))
 
 
+def test_the_closer_of_reasoning_stays_text_in_mistrals_earlier_form():
+    text = '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "a[/THINK]b"}}]'
+    reply = jk.Tools(DEFINITIONS, style="mistral").parse(text)
+    assert reply == ("", "", [("weather", {"city": "a[/THINK]b"})])
+
+
 @pytest.mark.parametrize(
     ("style", "pieces", "delimiter"),
     [

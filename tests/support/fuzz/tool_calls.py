@@ -69,7 +69,9 @@ def check(rng, style, schemas, options):
         except ValueError as error:
             assert not grammar.matches(text), (text, error)
             continue
-        if grammar.matches(text):
+        # `parse` is not told that the prompt opened a block, and prefers a reading with none.
+        is_ambiguous = options["reasoning"] == "open" and calls and not tools.parse(text).reasoning
+        if grammar.matches(text) and not is_ambiguous:
             _check_calls(calls, judges, options, text)
     return "agreed"
 

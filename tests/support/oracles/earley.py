@@ -7,6 +7,8 @@ terminal: anything else, which to the recogniser is a container of characters.
 import collections
 import math
 
+MAX_DERIVATION = 100_000  # symbols. A few rules can make one that would never be finished.
+
 
 def accepts(rules, start, text):
     # An item is a name, the symbols that it has left, and the position where it began.
@@ -53,7 +55,7 @@ class Deriver:
         return min(map(self._size, self._rules[name]), default=math.inf)
 
     def __bool__(self):
-        return self._sizes[self._start] < math.inf
+        return self._sizes[self._start] < MAX_DERIVATION
 
     def derive(self, rng, choices):
         """Makes that many choices freely, anywhere in the text, and the rest to be short."""
@@ -61,7 +63,7 @@ class Deriver:
         open_places = [(root, 0)]
         while open_places:
             parent, index = open_places.pop(rng.randrange(len(open_places)))
-            options = [body for body in self._rules[parent[index]] if self._size(body) < math.inf]
+            options = [b for b in self._rules[parent[index]] if self._size(b) < MAX_DERIVATION]
             if choices <= 0:
                 smallest = self._sizes[parent[index]]
                 options = [body for body in options if self._size(body) == smallest]
