@@ -108,25 +108,42 @@ void StoreWholeChunk(T* JAXKERN_RESTRICT to, const F& value) {
 
 }  // namespace internal
 
+// `size` elements as the lanes of a widened chunk, padded with zeros. Each is widened as it is
+// read. Clang would keep an array of widened lanes on the stack, and not in registers.
+template <typename T>
+class ChunkReader {
+ public:
+  ChunkReader(const T* from, int size) : from_(size < kChunk ? padded_ : from) {
+    if (size == kChunk) return;
+    memset(padded_, 0, sizeof(padded_));
+    internal::CopyFirst(from, size, padded_);
+  }
+  ChunkReader(const ChunkReader&) = delete;
+
+  Arithmetic<T> operator[](int lane) const {
+    const bool is_odd = lane >= kPairs;
+    const int i = is_odd ? lane - kPairs : lane;
+    if constexpr (sizeof(T) == 2) {
+      const uint32_t pair = reinterpret_cast<const internal::Pair*>(from_)[i];
+      return internal::WidenHigh<T>(is_odd ? pair & 0xffff0000 : pair << 16);
+    } else {
+      return from_[2 * i + is_odd];
+    }
+  }
+
+ private:
+  T padded_[kChunk];
+  const T* const from_;
+};
+
 // Widens `size` elements into a whole chunk, padded with zeros.
 template <typename T>
 void LoadChunk(const T* from, int size, Arithmetic<T>* JAXKERN_RESTRICT wide) {
-  T padded[kChunk];
-  if (size < kChunk) {
-    memset(padded, 0, sizeof(padded));
-    internal::CopyFirst(from, size, padded);
-    from = padded;
-  }
+  const ChunkReader chunk(from, size);
 #pragma omp simd
   for (int i = 0; i < kPairs; ++i) {
-    if constexpr (sizeof(T) == 2) {
-      const uint32_t pair = reinterpret_cast<const internal::Pair*>(from)[i];
-      wide[i] = internal::WidenHigh<T>(pair << 16);
-      wide[i + kPairs] = internal::WidenHigh<T>(pair & 0xffff0000);
-    } else {
-      wide[i] = from[2 * i];
-      wide[i + kPairs] = from[2 * i + 1];
-    }
+    wide[i] = chunk[i];
+    wide[i + kPairs] = chunk[i + kPairs];
   }
 }
 

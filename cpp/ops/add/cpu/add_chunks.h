@@ -9,9 +9,8 @@ namespace jaxkern {
 template <typename X, typename S>
 void AddChunks(const X* x, Arithmetic<S> x_scale, const S* residual, Arithmetic<S> residual_scale,
                int size, S* sum) {
-  alignas(kCacheLine) Arithmetic<S> xs[kChunk], residuals[kChunk];
-  LoadChunk(x, size, xs);
-  LoadChunk(residual, size, residuals);
+  const ChunkReader xs(x, size);
+  const ChunkReader residuals(residual, size);
   StoreChunk(sum, size, [&](int64_t lane) {
     return ScaledSum(xs[lane], x_scale, residuals[lane], residual_scale);
   });

@@ -12,15 +12,12 @@ namespace jaxkern {
 
 constexpr int kComparedBlock = 1024;
 
-// Calls visit(as, bs) with each pair of widened chunks of a block.
+// Calls visit(a_chunk, b_chunk) on the chunks of a block.
 template <typename X, typename Y, typename F>
 void ForEachChunkPair(const X* a, const Y* b, const F visit) {
-  ForEachChunk(kComparedBlock, [=](int64_t at, int size) {
-    alignas(kCacheLine) Arithmetic<X> as[kChunk], bs[kChunk];
+  ForEachChunk(kComparedBlock, [=](int64_t at, int) {
     Prefetch(a + at), Prefetch(b + at);
-    LoadChunk(a + at, size, as);
-    LoadChunk(b + at, size, bs);
-    visit(as, bs);
+    visit(a + at, b + at);
   });
 }
 
@@ -55,17 +52,20 @@ A Largest(const A* values, int count) {
 
 template <typename A, typename X, typename Y>
 bool DenseBlockIsClose(const Tolerance<A> tolerance, const X* a, const Y* b) {
-  alignas(kCacheLine) ErrorBits<A> mismatches[kChunk] = {};
+  alignas(kCacheLine) ErrorBits<A> mismatches[kPairs] = {};
   const auto count = [&](bool equal_nan) {
     const Tolerance<A> fixed{tolerance.rtol, tolerance.atol, equal_nan};
-    ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
-      ForEachLane(0, [&](int lane) { mismatches[lane] += !fixed.IsClose(as[lane], bs[lane]); });
+    ForEachChunkPair(a, b, [&](const X* a_chunk, const Y* b_chunk) {
+      const ChunkReader as(a_chunk, kChunk);
+      const ChunkReader bs(b_chunk, kChunk);
+      AccumulateLanes(
+          [&](int lane, int i) { mismatches[i] += !fixed.IsClose(as[lane], bs[lane]); });
     });
   };
   // With a constant `equal_nan` the loop is shorter, much so for f64 under clang.
   tolerance.equal_nan ? count(true) : count(false);
   ErrorBits<A> total = 0;
-  for (int lane = 0; lane < kChunk; ++lane) total += mismatches[lane];
+  for (int i = 0; i < kPairs; ++i) total += mismatches[i];
   return total == 0;
 }
 
@@ -79,9 +79,12 @@ std::optional<Summary<A>> SummariseFiniteBlock(const Tolerance<A> tolerance, con
   alignas(kCacheLine) Bits mismatches[kPairs] = {}, errors[kPairs] = {}, relatives[kPairs] = {};
   alignas(kCacheLine) A excesses[kPairs];
   std::fill_n(excesses, kPairs, -kInfinity<A>);
-  ForEachChunkPair(a, b, [&](const A* as, const A* bs) {
+  ForEachChunkPair(a, b, [&](const X* a_chunk, const Y* b_chunk) {
+    alignas(kCacheLine) A as[kChunk], bs[kChunk];
+    LoadChunk(a_chunk, kChunk, as);
+    LoadChunk(b_chunk, kChunk, bs);
     // The loops are apart because GCC gives up on one that has many selects.
-    const auto error = [=](int lane) { return std::abs(as[lane] - bs[lane]); };
+    const auto error = [&](int lane) { return std::abs(as[lane] - bs[lane]); };
     AccumulateLanes([&](int lane, int i) {
       mismatches[i] += !(error(lane) <= tolerance.Allowed(bs[lane])) & (as[lane] != bs[lane]);
     });

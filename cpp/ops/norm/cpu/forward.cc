@@ -55,9 +55,7 @@ void StoreWideRow(const NormParams& params, int64_t row, const F normalised) {
   const A offset = params.options.weight_offset;
   static constexpr T kZeros[kChunk] = {};
   ForEachChunk(params.shape.width, [=](int64_t at, int size) {
-    alignas(kCacheLine) A weights[kChunk], biases[kChunk];
-    LoadChunk(weight + at, size, weights);
-    LoadChunk(bias ? bias + at : kZeros, size, biases);
+    const ChunkReader weights(weight + at, size), biases(bias ? bias + at : kZeros, size);
     Prefetch(y + at);
     StoreChunk(y + at, size, [&](int64_t lane) {
       return normalised(at + lane) * (weights[lane] + offset) + biases[lane];
