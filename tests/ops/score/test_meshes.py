@@ -14,6 +14,7 @@ from support.helpers import assert_agree, kernels_in, normal, pack_bits
 from support.meshes import collectives_in, compile_on, first_operand_size, make_mesh
 
 auto_and_explicit = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 BATCH, LENGTH, WIDTH, VOCABULARY, CHUNK = 8, 6, 20, 344, 5
 COUNT = BATCH * LENGTH
