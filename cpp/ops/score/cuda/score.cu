@@ -4,7 +4,7 @@
 namespace jaxkern {
 namespace {
 
-using Reducer = RowReducer<float, 4, true>;
+using Reducer = RowReducer<float, 4, kHasClusters>;
 
 // Calls body(row, lane, lanes) on this thread's rows, and perhaps on one past the last, so that
 // all of a block's threads make the same calls. `blocks_per_row` blocks in a row share one.
