@@ -56,8 +56,9 @@ def compile_gradient(kind, op, specs, args=(HIDDEN, WEIGHT, BIAS, LABELS), shape
 
 
 def collectives_in_loops(compiled):
-    pattern = r" (all-[\w-]+|reduce-scatter|collective-\w+)\(.*/while/body/"
-    return set(re.findall(pattern, compiled.as_text()))
+    """By where they run. One that XLA moves out of a loop keeps the loop in its name."""
+    called_computations, _ = compiled.as_text().split("\nENTRY ")
+    return set(re.findall(r" (all-[\w-]+|reduce-scatter|collective-\w+)\(", called_computations))
 
 
 def logits_of_a_chunk(compiled):
