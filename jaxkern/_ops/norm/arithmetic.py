@@ -24,8 +24,13 @@ class Options(NamedTuple):
 
 def measure(total: jax.Array, options: Options) -> tuple[jax.Array, jax.Array]:
     """Each vector's mean, which is zero for an RMS norm, and its inverse deviation."""
-    mean = total.mean(0) if options.center else jnp.zeros(total.shape[1], total.dtype)
-    return mean, jax.lax.rsqrt(jnp.square(total - mean[None]).mean(0) + options.eps)
+    mean = _mean(total) if options.center else jnp.zeros(total.shape[1], total.dtype)
+    return mean, jax.lax.rsqrt(_mean(jnp.square(total - mean[None])) + options.eps)
+
+
+def _mean(values: jax.Array) -> jax.Array:
+    # On the CPU, JAX 0.10 sums any axis but the last in order, which costs a wide row two digits.
+    return values.squeeze(1).mean(keepdims=True) if values.shape[1] == 1 else values.mean(0)
 
 
 def weighted(value: jax.Array, weight: jax.Array | None, options: Options) -> jax.Array:
