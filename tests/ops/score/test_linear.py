@@ -198,7 +198,8 @@ def test_scratch_memory_depends_on_the_chunk_alone(form):
 def test_the_default_chunk_grows_for_the_gradient_of_a_wide_weight(form, width, argnums, chunk):
     args = jnp.zeros((8192, width), "bfloat16"), jnp.zeros((width, 77), "bfloat16")
     traced = jax.jit(jax.grad(partial(form, jk), argnums)).trace(*args, jnp.zeros(8192, int))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    # Every accelerator has the same chunks, and a build without CUDA warns if asked for a GPU.
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert max(map(int, re.findall(r"dot_general.*-> tensor<(\d+)x77xbf16>", text))) == chunk
 
 
