@@ -61,11 +61,10 @@ class Lowered(NamedTuple):
 def lower(rule_set: RuleSet, max_depth: int | None) -> Lowered:
     if isinstance(start := rule_set.rules[rule_set.start], Embedded) and not start.part:
         return Lowered(Automaton.of(start.nfa), [], 0)
-    rules = build(rule_set)
     if not rule_set.start:
-        return _combined(Expansion(rules, (), 1).nfa)
-    with located(place_of(rules.start)):
-        lowered = _best(rules, max_depth)
+        return _combined(Expansion(build(rule_set), (), 1).nfa)
+    with located(place_of(rule_set.start)):
+        lowered = _best(build(rule_set), max_depth)
     return lowered._replace(automaton=lowered.automaton.with_exact_needs())
 
 

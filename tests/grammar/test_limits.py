@@ -176,3 +176,15 @@ def test_a_limit_names_the_subschema(few_steps, schema, place):
 def test_a_limit_names_the_input(few_steps, build, message):
     with pytest.raises(GrammarError, match=message):
         build()
+
+
+def test_a_limit_names_a_rule_in_whichever_pass_it_is_reached(monkeypatch):
+    text = 'root ::= root "+" term | term\nterm ::= "1" | "(" root ")"'
+    refusals = []
+    for steps in range(10, 3000, 10):
+        monkeypatch.setattr(_limits, "MAX_STEPS", steps)
+        try:
+            Grammar.from_gbnf(text)
+        except GrammarError as error:
+            refusals.append(str(error))
+    assert refusals and all(refusal.startswith("rule '") for refusal in refusals)
