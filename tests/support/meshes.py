@@ -27,6 +27,12 @@ def collectives_in(compiled):
     ]
 
 
+def collectives_in_loops(compiled):
+    """Their kinds, by where they run. One that XLA moves out of a loop keeps it in its name."""
+    called_computations, _ = compiled.as_text().split("\nENTRY ")
+    return {kind for _, kind in re.findall(_COLLECTIVE, called_computations)}
+
+
 def bytes_received(compiled):
     bits = {"pred": 8}
     return sum(

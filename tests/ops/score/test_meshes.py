@@ -1,6 +1,5 @@
 """What scores and losses compile to when tokens, the vocabulary or the weight are sharded."""
 
-import re
 from functools import partial
 
 import jax
@@ -11,7 +10,13 @@ from jax import P
 
 import jaxkern as jk
 from support.helpers import assert_agree, kernels_in, normal, pack_bits
-from support.meshes import collectives_in, compile_on, first_operand_size, make_mesh
+from support.meshes import (
+    collectives_in,
+    collectives_in_loops,
+    compile_on,
+    first_operand_size,
+    make_mesh,
+)
 
 auto_and_explicit = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 pytestmark = pytest.mark.usefixtures("exact_products")
@@ -53,12 +58,6 @@ def compile_gradient(kind, op, specs, args=(HIDDEN, WEIGHT, BIAS, LABELS), shape
     compiled, results = compile_on(make_mesh(kind, shape), partial(gradient, jk), args, specs)
     assert_agree(results, jax.jit(partial(gradient, jk.reference))(*args))
     return compiled
-
-
-def collectives_in_loops(compiled):
-    """By where they run. One that XLA moves out of a loop keeps the loop in its name."""
-    called_computations, _ = compiled.as_text().split("\nENTRY ")
-    return set(re.findall(r" (all-[\w-]+|reduce-scatter|collective-\w+)\(", called_computations))
 
 
 def logits_of_a_chunk(compiled):
