@@ -1,22 +1,12 @@
 """Reads the bytes of every token out of a tokenizer, without importing its library."""
 
-import codecs
 import json
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-MAX_TOKENS = 1 << 24
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_WORDPIECE_CLEANUP = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
-
-
-class Tokens(NamedTuple):
-    texts: list[bytes | None]  # As each reads in the middle of a text; None for a special one.
-    names: dict[str, int]  # Of the special ones.
-    stop_token: int | None = None
+from jaxkern._guide.tokenizer_json import Tokens, tokens_of
 
 
 def read(tokenizer: Any) -> Tokens:
@@ -28,11 +18,16 @@ def read(tokenizer: Any) -> Tokens:
         return _from_config(_describe, tokenizer, "the tokenizer")
     if hasattr(tokenizer, "decode_single_token_bytes"):
         return _from_tiktoken(tokenizer)
+    if hasattr(tokenizer, "instruct_tokenizer"):
+        return _from_mistral(tokenizer.instruct_tokenizer.tokenizer)
+    if hasattr(tokenizer, "n_words"):
+        return _from_mistral(tokenizer)
     if hasattr(tokenizer, "id_to_piece"):
         return _from_sentencepiece(tokenizer)
     raise TypeError(
-        "Vocabulary.from_tokenizer: tokenizer must be a tokenizers, transformers, tiktoken or "
-        f"sentencepiece object, or the path of a tokenizer.json, got {type(tokenizer).__name__}"
+        "Vocabulary.from_tokenizer: tokenizer must be a tokenizers, transformers, tiktoken, "
+        "sentencepiece or mistral-common object, or the path of a tokenizer.json, got "
+        + type(tokenizer).__name__
     )
 
 
@@ -49,10 +44,13 @@ def _from_transformers(tokenizer: Any) -> Tokens:
         for token, added in tokenizer.added_tokens_decoder.items():
             texts[token] = None if added.special else added.content.replace("▁", " ").encode()
         names = {piece: token for piece, token in ids.items() if texts[token] is None}
+    elif hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer"):
+        return read(tokenizer.tokenizer)
     else:
         raise TypeError(
-            f"Vocabulary.from_tokenizer: {type(tokenizer).__name__} has no tokenizers or "
-            "sentencepiece back end to read; pass each token's bytes to Vocabulary(...) instead"
+            f"Vocabulary.from_tokenizer: {type(tokenizer).__name__} has no tokenizers, "
+            "sentencepiece or mistral-common back end to read; pass each token's bytes to "
+            "Vocabulary(...) instead"
         )
     for token in tokenizer.all_special_ids:
         if token is not None and token < len(texts):
@@ -67,6 +65,14 @@ def _from_tiktoken(encoding: Any) -> Tokens:
         texts[encoding.encode_single_token(text)] = text
     names = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
     return Tokens(texts, names, names.get("<|endoftext|>"))
+
+
+def _from_mistral(tokenizer: Any) -> Tokens:
+    if not hasattr(tokenizer, "id_to_byte_piece"):
+        return _from_sentencepiece(tokenizer._model)  # Nothing public tells byte pieces from text.
+    texts = [tokenizer.id_to_byte_piece(token) or None for token in range(tokenizer.n_words)]
+    names = {tokenizer.id_to_piece(token): token for token, text in enumerate(texts) if not text}
+    return Tokens(texts, names, tokenizer.eos_id)
 
 
 def _from_sentencepiece(model: Any) -> Tokens:
@@ -104,130 +110,29 @@ def _describe(tokenizer: Any) -> Any:
     if _is_compiled(tokenizer):
         _, (document,) = tokenizer.__reduce__()  # Nothing else shows its decoder.
         return json.loads(document)
-    is_bpe = type(tokenizer.model).__name__ == "BPE"
-    if not is_bpe or tokenizer.decoder is None or not hasattr(tokenizer, "get_vocab"):
+    if not hasattr(tokenizer, "get_vocab"):
         return json.loads(tokenizer.to_str())
+    added_tokens = [
+        {"id": token, "content": added.content, "special": True}
+        if added.special
+        else {"id": token, "content": tokenizer.id_to_token(token)}  # Normalized, if it is to be.
+        for token, added in tokenizer.get_added_tokens_decoder().items()
+    ]
+    if type(tokenizer.model).__name__ != "BPE" or tokenizer.decoder is None:
+        return json.loads(tokenizer.to_str()) | {"added_tokens": added_tokens}
     # Writing out and parsing the merges would double the time that a vocabulary takes.
     return {
         "model": {"vocab": tokenizer.get_vocab(False), "unk_token": tokenizer.model.unk_token},
         "decoder": json.loads(tokenizer.decoder.__getstate__()),
-        "added_tokens": [
-            {"id": token, "content": added.content, "special": added.special}
-            for token, added in tokenizer.get_added_tokens_decoder().items()
-        ],
+        "added_tokens": added_tokens,
     }
 
 
 def _from_config(config_of: Callable[[Any], Any], source: Any, name: str) -> Tokens:
     try:
-        return _tokens_of(config_of(source))
+        return tokens_of(config_of(source))
     except KeyError as error:
         problem = f"it has no field {error}"
     except (ValueError, TypeError, AttributeError) as error:
         problem = str(error)
     raise ValueError(f"Vocabulary.from_tokenizer: cannot read {name} as tokenizer.json: {problem}")
-
-
-def _tokens_of(config: dict[str, Any]) -> Tokens:
-    model = config["model"]
-    vocab = model["vocab"]
-    if isinstance(vocab, dict):
-        pieces = {token: piece for piece, token in vocab.items()}
-        special = [vocab.get(model.get("unk_token"))]
-    else:
-        pieces = {token: piece for token, (piece, _) in enumerate(vocab)}
-        special = [model.get("unk_id")]
-    for added in config.get("added_tokens") or ():
-        pieces[added["id"]] = added["content"]
-        if added.get("special"):
-            special.append(added["id"])
-    if set(map(type, pieces)) != {int} or min(pieces) < 0 or max(pieces) >= MAX_TOKENS:
-        raise ValueError(f"model.vocab must hold token ids from 0 to {MAX_TOKENS - 1}")
-
-    decode = _decoder_of(config)
-    texts: list[bytes | None] = [None] * (max(pieces) + 1)
-    for token, piece in pieces.items():
-        texts[token] = decode(piece)
-    special_ids = pieces.keys() & special
-    for token in special_ids:
-        texts[token] = None
-    return Tokens(texts, {pieces[token]: token for token in special_ids})
-
-
-def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if stage and stage["type"] == "Sequence":
-        for step in stage.get("decoders") or stage.get("pretokenizers") or ():
-            yield from _steps(step)
-    elif stage:
-        yield stage
-
-
-def _decoder_of(config: dict[str, Any]) -> Callable[[str], bytes]:
-    """What the tokenizer's decoder does to one piece in the middle of a text."""
-    steps = list(_steps(config.get("decoder"))) or [
-        step
-        for step in _steps(config.get("pre_tokenizer"))
-        if step["type"] in ("ByteLevel", "Metaspace")
-    ]
-    if not steps:
-        raise ValueError(
-            "it has no decoder, so the bytes of its tokens are unknown; pass them to "
-            "Vocabulary(...) instead"
-        )
-    edits: list[Callable[[str], str]] = []
-    encode: Callable[[str], bytes] = str.encode
-    fused = False
-    for step in steps:
-        kind = step["type"]
-        if kind == "ByteLevel":
-            encode, fused = _decode_byte_level, True
-        elif kind == "ByteFallback":
-            encode = _decode_byte_piece
-        elif kind == "Fuse":
-            fused = True
-        elif not (kind == "Strip" and fused):  # That trims only the ends of the whole text.
-            edits.append(_edit_of(step))
-
-    def decode(piece: str) -> bytes:
-        for edit in edits:
-            piece = edit(piece)
-        return encode(piece)
-
-    return decode if edits else encode
-
-
-def _edit_of(step: dict[str, Any]) -> Callable[[str], str]:
-    def join_word_piece(piece: str) -> str:
-        prefix = step["prefix"]
-        piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
-        return _WORDPIECE_CLEANUP.sub("", piece) if step.get("cleanup") else piece
-
-    match step:
-        case {"type": "Metaspace", "replacement": old} | {"type": "BPEDecoder", "suffix": old}:
-            return lambda piece: piece.replace(old, " ")
-        case {"type": "Replace", "pattern": {"String": old}, "content": new}:
-            return lambda piece: piece.replace(old, new)
-        case {"type": "WordPiece"}:
-            return join_word_piece
-    raise ValueError(f"its decoder step {json.dumps(step)} is not supported")
-
-
-def _byte_level_alphabet() -> str:
-    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return "".join(chr(0x100 + hidden.index(b) if b in hidden else b) for b in range(256))
-
-
-_BYTE_LEVEL = codecs.charmap_build(_byte_level_alphabet())
-
-
-def _decode_byte_level(piece: str) -> bytes:
-    try:
-        return codecs.charmap_encode(piece, "strict", _BYTE_LEVEL)[0]
-    except UnicodeEncodeError:  # Added tokens are stored as plain text.
-        return piece.encode()
-
-
-def _decode_byte_piece(piece: str) -> bytes:
-    byte = _BYTE_PIECE.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.encode()

@@ -11,7 +11,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 import numpy.typing as npt
 
-from jaxkern._guide import host_checks, token_index, tokenizers
+from jaxkern._guide import generation_config, host_checks, token_index, tokenizers
+from jaxkern._guide.tokenizer_json import MAX_TOKENS
 from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar._limits import MAX_DEPTH, shown
 from jaxkern.grammar._passes.distances import Alphabet
@@ -43,10 +44,10 @@ class Vocabulary:
         if size is not None:
             self._size = host_checks.whole_number("Vocabulary", "size", size)
         # Some tokenizers name special tokens that their model has no logit for.
-        if not 0 < self._size <= tokenizers.MAX_TOKENS or any(self._tokens[self._size :]):
+        if not 0 < self._size <= MAX_TOKENS or any(self._tokens[self._size :]):
             raise ValueError(
                 f"Vocabulary: size must be from the number of tokens, {len(self._tokens)}, to "
-                f"{tokenizers.MAX_TOKENS} and above 0, got {self._size}"
+                f"{MAX_TOKENS} and above 0, got {self._size}"
             )
         self._stop_tokens = _checked_stop_tokens(stop_tokens, min(len(self._tokens), self._size))
         names = _checked_names(special_tokens, self._tokens, self._stop_tokens)
@@ -73,23 +74,36 @@ class Vocabulary:
         *,
         size: int | None = None,
         stop_tokens: SupportsIndex | Iterable[SupportsIndex] | None = None,
+        special_tokens: Mapping[str, SupportsIndex] | None = None,
     ) -> Vocabulary:
         """The vocabulary of a tokenizer, each token read as in the middle of a text.
 
         Args:
-            tokenizer: A `tokenizers`, `transformers`, `tiktoken` or `sentencepiece` object, or the
-                path of a `tokenizer.json`.
+            tokenizer: A `tokenizers`, `transformers`, `tiktoken`, `sentencepiece` or
+                `mistral-common` object, or the path of a `tokenizer.json`.
             size: The width of the model's logits, if it is padded.
-            stop_tokens: Ids that end a generation. The default is the tokenizer's own.
+            stop_tokens: Ids that end a generation. The default is the tokenizer's own, and those of
+                the model's `generation_config.json` if it is in the same folder or already in the
+                Hugging Face cache.
+            special_tokens: More tokens to read as special and not as text, as ids by their names.
         """
         texts, names, own_stop_token = tokenizers.read(tokenizer)
+        for name, token in _ids_by_name(special_tokens).items():
+            if not 0 <= token < len(texts):
+                raise ValueError(
+                    f"Vocabulary.from_tokenizer: special_tokens[{name!r}] must be an id from 0 to "
+                    f"{len(texts) - 1}, got {token}"
+                )
+            texts[token], names[name] = None, token
         if stop_tokens is None:
-            stop_tokens = own_stop_token
-        if stop_tokens is None:
-            raise ValueError(
-                "Vocabulary.from_tokenizer: this tokenizer names no stop token; pass their ids, "
-                "as in stop_tokens=[2]"
-            )
+            named = [own_stop_token, *generation_config.stop_tokens_beside(tokenizer)]
+            # A config may be a larger model's, whose ids this tokenizer lacks.
+            stop_tokens = [token for token in named if token is not None and token < len(texts)]
+            if not stop_tokens:
+                raise ValueError(
+                    "Vocabulary.from_tokenizer: this tokenizer names no stop token; pass their "
+                    "ids, as in stop_tokens=[2]"
+                )
         return cls(texts, stop_tokens=stop_tokens, size=size, special_tokens=names)
 
     @property
@@ -153,9 +167,9 @@ def _checked_tokens(tokens: Iterable[bytes | None]) -> tuple[bytes | None, ...]:
             "Vocabulary: tokens must list each token's bytes in the order of their ids, got "
             f"{type(tokens).__name__}"
         )
-    listed = tuple(itertools.islice(tokens, tokenizers.MAX_TOKENS + 1))
-    if len(listed) > tokenizers.MAX_TOKENS:
-        raise ValueError(f"Vocabulary: tokens passes the limit of {tokenizers.MAX_TOKENS:,} tokens")
+    listed = tuple(itertools.islice(tokens, MAX_TOKENS + 1))
+    if len(listed) > MAX_TOKENS:
+        raise ValueError(f"Vocabulary: tokens passes the limit of {MAX_TOKENS:,} tokens")
     for token, text in enumerate(listed):
         if text is not None and not isinstance(text, bytes):
             raise TypeError(
@@ -176,16 +190,22 @@ def _checked_stop_tokens(stop_tokens: object, count: int) -> tuple[int, ...]:
     return ids
 
 
+def _ids_by_name(names: object) -> dict[str, int]:
+    names = {} if names is None else names
+    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"Vocabulary: special_tokens must map names to ids, got {shown(names)}")
+    return {
+        name: host_checks.whole_number("Vocabulary", f"special_tokens[{name!r}]", value)
+        for name, value in names.items()
+    }
+
+
 def _checked_names(
     names: object, tokens: tuple[bytes | None, ...], stop_tokens: tuple[int, ...]
 ) -> list[tuple[str, int]]:
     """In order of id, so that equal vocabularies export alike."""
-    names = {} if names is None else names
-    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"Vocabulary: special_tokens must map names to ids, got {shown(names)}")
     checked = {text.decode(errors="replace"): t for t in stop_tokens if (text := tokens[t])}
-    for name, value in names.items():
-        token = host_checks.whole_number("Vocabulary", f"special_tokens[{name!r}]", value)
+    for name, token in _ids_by_name(names).items():
         if not 0 <= token < len(tokens) or (tokens[token] and token not in stop_tokens):
             raise ValueError(
                 f"Vocabulary: special_tokens[{name!r}] must be the id of a token that is None in "

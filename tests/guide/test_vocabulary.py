@@ -1,6 +1,7 @@
 """Each kind of tokenizer gives the bytes that its own decoder does."""
 
 import codecs
+import importlib.resources
 import io
 import itertools
 import json
@@ -98,6 +99,94 @@ def test_transformers(byte_level):
     )
 
 
+def test_added_tokens_can_be_made_special(byte_level):
+    think = byte_level.token_to_id("<think>")
+    vocab = Vocabulary.from_tokenizer(byte_level, stop_tokens=0, special_tokens={"<think>": think})
+    assert vocab.tokens[think:] == (None, b"two words")
+    assert vocab.special_tokens == {"<end>": 0, "<think>": think}
+    for token in (-1, think + 2):
+        with pytest.raises(ValueError, match=rf"\['<a>'\] must be an id from 0 to {think + 1}"):
+            Vocabulary.from_tokenizer(byte_level, stop_tokens=0, special_tokens={"<a>": token})
+    with pytest.raises(TypeError, match="must map names to ids"):
+        Vocabulary.from_tokenizer(byte_level, stop_tokens=0, special_tokens=["<think>"])
+
+
+@pytest.mark.parametrize("model", ["BPE", "WordLevel"])
+def test_a_normalized_added_token_has_the_bytes_that_it_decodes_to(model, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    steps, pieces = tokenizers.normalizers, {"a": 0, "▁": 1}
+    arguments = (pieces, []) if model == "BPE" else (pieces, "▁")
+    tokenizer = tokenizers.Tokenizer(getattr(tokenizers.models, model)(*arguments))
+    tokenizer.normalizer = steps.Sequence(
+        [
+            steps.Strip(),
+            steps.Prepend("▁"),
+            steps.Replace(" ", "▁"),
+            steps.Lowercase(),
+            steps.NFKC(),
+        ]
+    )
+    tokenizer.decoder = tokenizers.decoders.Replace("▁", " ")
+    tokenizer.add_tokens([tokenizers.AddedToken(" <A ﬁ>", normalized=True)])
+    tokenizer.add_tokens([tokenizers.AddedToken("<B ﬁ>", normalized=False)])
+    tokenizer.add_special_tokens([tokenizers.AddedToken("<END>", normalized=True)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for source in (tokenizer, tmp_path / "tokenizer.json"):
+        vocab = Vocabulary.from_tokenizer(source, stop_tokens=4)
+        assert vocab.decode([0, 2, 3]) == tokenizer.decode([0, 2, 3])
+        assert vocab.special_tokens["<END>"] == 4
+
+
+def test_stop_tokens_come_from_the_generation_config_too(byte_level, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level, eos_token="<end>")
+    wrapped.save_pretrained(tmp_path)
+    loaded = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert Vocabulary.from_tokenizer(loaded).stop_tokens == (0,)
+
+    config = tmp_path / "generation_config.json"
+    config.write_bytes(codecs.BOM_UTF8 + b'{\r\n"eos_token_id": [7, 0, 100000]\r\n}')
+    assert Vocabulary.from_tokenizer(loaded).stop_tokens == (0, 7)
+    assert Vocabulary.from_tokenizer(tmp_path / "tokenizer.json").stop_tokens == (7, 0)
+    for broken in ("{", "[]", '{"eos_token_id": "<end>"}'):
+        config.write_text(broken)
+        with pytest.raises(ValueError, match=r"stop tokens in .*generation_config\.json"):
+            Vocabulary.from_tokenizer(loaded)
+    assert Vocabulary.from_tokenizer(loaded, stop_tokens=5).stop_tokens == (5,)
+
+
+def test_a_generation_config_is_found_in_the_hubs_cache(byte_level, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_level, eos_token="<end>", name_or_path="owner/model"
+    )
+    assert Vocabulary.from_tokenizer(wrapped).stop_tokens == (0,)
+    files = {"refs/main": "abc", "snapshots/abc/generation_config.json": '{"eos_token_id": 9}'}
+    for name, content in files.items():
+        path = tmp_path / "models--owner--model" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(content)
+    assert Vocabulary.from_tokenizer(wrapped).stop_tokens == (0, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"),
+    [("tekken_240911.json", ""), ("mistral_instruct_tokenizer_241114.model.v7", " ")],
+)
+def test_mistral_common(name, prefix):
+    pytest.importorskip("mistral_common")
+    transformers = pytest.importorskip("transformers")
+    path = importlib.resources.files("mistral_common") / "data" / name
+    backend = transformers.MistralCommonBackend(path)
+    tokenizer = backend.tokenizer.instruct_tokenizer.tokenizer
+    vocab = Vocabulary.from_tokenizer(tokenizer)
+    assert text_of(vocab, tokenizer.encode(TEXT, bos=False, eos=False)) == prefix + TEXT
+    assert (vocab.size, vocab.stop_tokens) == (tokenizer.n_words, (2,))
+    assert vocab.special_tokens["[INST]"] == 3
+    assert Vocabulary.from_tokenizer(backend) == vocab
+
+
 def test_tiktoken():
     tiktoken = pytest.importorskip("tiktoken")
     ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
@@ -174,11 +263,6 @@ LLAMA_DECODER = {
             (None, b" a", b"<0x0A>"),
         ),
         (
-            {"vocab": {"[UNK]": 0, "play": 1, "##ing": 2, ".": 3}, "unk_token": "[UNK]"},
-            {"type": "WordPiece", "prefix": "##", "cleanup": True},
-            (None, b" play", b"ing", b"."),
-        ),
-        (
             {"vocab": {"a": 1, "b</w>": 2}},
             {"type": "BPEDecoder", "suffix": "</w>"},
             (None, b"a", b"b "),
@@ -198,6 +282,7 @@ def test_decoders(model, decoder, expected, tmp_path):
         ('{"eos_token": "</s>"}', "no field 'model'"),
         ('{"model": {"vocab": {"a": 0}}}', "no decoder"),
         ('{"model": {"vocab": {"a": 0}}, "decoder": {"type": "CTC"}}', "CTC.*not supported"),
+        ('{"model": {"vocab": {"a": 0}}, "decoder": {"type": "WordPiece"}}', "its first token"),
         ('{"model": {"vocab": {"a": 10000000000}}}', "token ids from 0"),
         ('{"model": {"vocab": {"a": true}}}', "token ids from 0"),
     ],
