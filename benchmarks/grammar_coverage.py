@@ -64,3 +64,19 @@ def main(schemas: Path, tokenizer: Path) -> None:
     table = Table("Schema to device tables, ms", "extra_properties", "p50", "p90", "p99", "max")
     for extra_properties, times in milliseconds.items():
         table.row(str(extra_properties), *np.percentile(times, [50, 90, 99, 100]))
+    _replace_by_slots(vocab)
+
+
+def _replace_by_slots(vocab: jk.Vocabulary) -> None:
+    grammar = jk.Grammar.from_choices(["yes", "no"])
+    table = Table("replace, ms", "donate", "1 slot", "1,000 slots", "Ratio")
+    for donate in (False, True):
+        medians = []
+        for slots in (1, 1000):
+            guide, times = jk.Guide(vocab, [None] * slots), []
+            for _ in range(25):
+                start = time.perf_counter()
+                guide = jax.block_until_ready(guide.replace(0, grammar, donate=donate))
+                times.append(1e3 * (time.perf_counter() - start))
+            medians.append(float(np.median(times)))
+        table.row(str(donate), *medians, medians[1] / medians[0])

@@ -95,7 +95,7 @@ def test_an_export_takes_and_returns_guides_and_states(objects):
     loaded = jax.export.deserialize(serialized(take_x, *args))
     guide, state = run("guide_advance", loaded.call, *args)
     assert feed(guide, state, [*b'","b":1}', STOP]).status == jk.Status.FINISHED
-    stored = loaded.out_tree.children()[0].node_data()[1]
+    stored = loaded.out_tree.children()[0].node_data()[1].vocabulary
     assert stored is not objects["Vocabulary"]
     assert (stored, stored.tokens) == (objects["Vocabulary"], objects["Vocabulary"].tokens)
     guide = guide.replace(0, jk.Grammar.from_choices(["no"]))

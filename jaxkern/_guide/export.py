@@ -9,7 +9,7 @@ import zlib
 
 import jax
 
-from jaxkern._guide.guide import Guide
+from jaxkern._guide.guide import Guide, StaticData
 from jaxkern._guide.state import GuideState
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._serialization import add_version, strip_version
@@ -19,8 +19,8 @@ def register() -> None:
     jax.export.register_pytree_node_serialization(
         Guide,
         serialized_name="jaxkern.Guide",
-        serialize_auxdata=_write_vocabulary,
-        deserialize_auxdata=_read_vocabulary,
+        serialize_auxdata=_write_static_data,
+        deserialize_auxdata=_read_static_data,
     )
     jax.export.register_pytree_node_serialization(
         GuideState,
@@ -31,14 +31,17 @@ def register() -> None:
     )
 
 
-def _write_vocabulary(vocabulary: Vocabulary) -> bytes:
+def _write_static_data(static: StaticData) -> bytes:
+    vocabulary = static.vocabulary
     # Latin-1 maps bytes to characters one to one, so JSON can hold any token.
     tokens = [None if text is None else text.decode("latin-1") for text in vocabulary.tokens]
     fields = [tokens, vocabulary.stop_tokens, vocabulary.size, dict(vocabulary.special_tokens)]
-    return add_version(zlib.compress(json.dumps(fields).encode()))
+    return add_version(zlib.compress(json.dumps([*fields, static.leading_space]).encode()))
 
 
-def _read_vocabulary(stored: bytes) -> Vocabulary:
-    tokens, stop_tokens, size, names = json.loads(zlib.decompress(strip_version("Guide", stored)))
+def _read_static_data(stored: bytes) -> StaticData:
+    fields = json.loads(zlib.decompress(strip_version("Guide", stored)))
+    tokens, stop_tokens, size, names, leading_space = fields
     texts = [None if text is None else text.encode("latin-1") for text in tokens]
-    return Vocabulary(texts, stop_tokens=stop_tokens, size=size, special_tokens=names)
+    vocabulary = Vocabulary(texts, stop_tokens=stop_tokens, size=size, special_tokens=names)
+    return StaticData(vocabulary, leading_space)

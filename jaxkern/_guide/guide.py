@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,21 @@ from jaxkern._core.sharding import explicit
 from jaxkern._guide import host_checks, kernels, placement
 from jaxkern._guide import slots as slot_tables
 from jaxkern._guide.row import NO_BUDGET, ROW_WORDS
-from jaxkern._guide.state import GuideState, first_rows
+from jaxkern._guide.state import GuideState, first_rows, least_budgets
 from jaxkern._guide.token_index import TokenIndex
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._ops.bitmask import apply_token_bitmask, check_logits
 from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import Grammar
+from jaxkern.grammar._limits import DEFAULT_CAPACITY
+from jaxkern.grammar._table import Table
+
+
+class StaticData(NamedTuple):
+    """What a guide holds beside its arrays. `replace` needs it to fit a new grammar."""
+
+    vocabulary: Vocabulary
+    leading_space: bool
 
 
 @versioned_pickles
@@ -35,9 +44,11 @@ class Guide:
         vocabulary: The model's tokens.
         grammars: One for each slot. None leaves the rows on that slot unconstrained.
         capacity: Table bytes for each slot. The default is 2 MiB, or more if a grammar needs it.
+        leading_space: Whether one space may come before each grammar's text, as in ` Paris`.
     """
 
     _vocabulary: Vocabulary
+    _leading_space: bool
     _tables: jax.Array
     _index: tuple[jax.Array, ...]  # A TokenIndex, as a plain tuple, which any export can hold.
 
@@ -47,6 +58,7 @@ class Guide:
         grammars: Iterable[Grammar | None],
         *,
         capacity: int | None = None,
+        leading_space: bool = False,
     ) -> None:
         if not isinstance(vocabulary, Vocabulary):
             raise TypeError(
@@ -58,20 +70,21 @@ class Guide:
         named = {f"Guide: grammars[{slot}]": grammar for slot, grammar in enumerate(grammars)}
         if not named:
             raise ValueError("Guide: grammars must hold at least one Grammar or None, got none")
-        tables = {name: slot_tables.table_of(name, g, vocabulary) for name, g in named.items()}
-        words = slot_tables.words_per_slot(capacity, list(tables.values()))
-        stacked = np.stack([slot_tables.padded(name, t, words) for name, t in tables.items()])
-        self._vocabulary = vocabulary
-        self._tables = jnp.asarray(stacked)
+        self._vocabulary, self._leading_space = vocabulary, bool(leading_space)
+        tables = {name: self._table_of(name, grammar) for name, grammar in named.items()}
+        if capacity is None:
+            capacity = max(DEFAULT_CAPACITY, *(table.nbytes for table in tables.values()))
+        words = slot_tables.words_in("Guide", capacity)
+        self._tables = jnp.asarray(slot_tables.stacked(tables, words))
         self._index = tuple(map(jnp.asarray, vocabulary._index))
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], Vocabulary]:
-        return (self._tables, self._index), self._vocabulary
+    def tree_flatten(self) -> tuple[tuple[Any, Any], StaticData]:
+        return (self._tables, self._index), StaticData(self._vocabulary, self._leading_space)
 
     @classmethod
-    def tree_unflatten(cls, vocabulary: Vocabulary, leaves: tuple[Any, Any]) -> Guide:
+    def tree_unflatten(cls, static: StaticData, leaves: tuple[Any, Any]) -> Guide:
         guide = object.__new__(cls)
-        guide._vocabulary = vocabulary
+        guide._vocabulary, guide._leading_space = static
         guide._tables, guide._index = leaves
         return guide
 
@@ -80,23 +93,62 @@ class Guide:
         """Table bytes for each slot."""
         return 4 * self._tables.shape[-1]
 
-    def replace(self, slot: SupportsIndex, grammar: Grammar | None) -> Guide:
+    def replace(
+        self, slot: SupportsIndex, grammar: Grammar | None, *, donate: bool = False
+    ) -> Guide:
         """A guide of the same shapes and sharding, with `grammar` in `slot`. Runs on the host.
 
         Rows on other slots go on. A row that is still on this slot may only stop, and its next
         `advance` makes it `REJECTED`.
+
+        Args:
+            slot: Which one to fill.
+            grammar: None leaves the slot's rows unconstrained.
+            donate: Whether to write in place, and not copy the other slots. This guide may then not
+                be used again, unless the call raises.
         """
         _check_static("Guide.replace", self._tables)
-        count, words = self._tables.shape
+        count, words = self._live_tables("Guide.replace").shape
         slot = host_checks.whole_number("Guide.replace", "slot", slot)
         if not 0 <= slot < count:
             raise ValueError(f"Guide.replace: slot must be from 0 to {count - 1}, got {slot}")
         name = "Guide.replace: grammar"
-        table = slot_tables.table_of(name, grammar, self._vocabulary)
-        table = slot_tables.padded(name, table, words)
+        table = slot_tables.padded(name, self._table_of(name, grammar), words)
+        write = slot_tables.with_table_in_place if donate else slot_tables.with_table
         with placement.mesh_of(self._tables):
-            tables = placement.like(self._tables, slot_tables.with_table(self._tables, slot, table))
-        return self.tree_unflatten(self._vocabulary, (tables, self._index))
+            return self._with_tables(write(self._tables, slot, table))
+
+    def resize(
+        self, slots: SupportsIndex | None = None, capacity: SupportsIndex | None = None
+    ) -> Guide:
+        """A guide with the same grammars, on which live rows go on. Runs on the host.
+
+        Its shapes differ, so a function that takes it is compiled again.
+
+        Args:
+            slots: How many to have. New ones are unconstrained. Rows on dropped ones are rejected.
+            capacity: Table bytes for each slot. It may shrink as far as the grammars allow.
+        """
+        op = "Guide.resize"
+        if isinstance(self._live_tables(op), jax.core.Tracer):
+            raise TypeError(f"{op}: runs on the host, so call it outside jit")
+        count = len(self._tables) if slots is None else host_checks.whole_number(op, "slots", slots)
+        if count < 1:
+            raise ValueError(f"{op}: slots must be at least 1, got {count}")
+        words = slot_tables.words_in(op, self.capacity if capacity is None else capacity)
+        kept = [slot_tables.unpadded(table) for table in np.asarray(self._tables)[:count]]
+        tables = kept + [self._table_of(op, None)] * (count - len(kept))
+        stacked = slot_tables.stacked({f"{op}: slot {s}": t for s, t in enumerate(tables)}, words)
+        with placement.mesh_of(self._tables):
+            return self._with_tables(jnp.asarray(stacked))
+
+    def least_budget(self, slots: ArrayLike) -> jax.Array:
+        """`int32[...]`: the smallest `max_tokens` that starts a row on each of `slots`.
+
+        It is -1 for a slot that is out of range.
+        """
+        op = "Guide.least_budget"
+        return least_budgets(self._live_tables(op), checks.indices(op, "slots", slots))
 
     def start(self, slots: ArrayLike, *, max_tokens: ArrayLike | None = None) -> GuideState:
         """New rows, each at the start of the grammar in its slot.
@@ -108,7 +160,7 @@ class Guide:
         """
         slots = checks.indices("Guide.start", "slots", slots)
         budgets = _budgets("Guide.start", max_tokens, slots.shape)
-        return GuideState(first_rows(self._tables, slots, budgets))
+        return GuideState(first_rows(self._live_tables("Guide.start"), slots, budgets))
 
     def bitmask(self, state: GuideState) -> jax.Array:
         """`int32[..., ceil(size / 32)]`: bit `t % 32` of word `t // 32` allows token `t`."""
@@ -172,7 +224,7 @@ class Guide:
             words = _words_of(op, state)
             rows = words.shape[:-1]
             slots = _per_row(op, "slots", checks.indices(op, "slots", slots), rows)
-            fresh = first_rows(self._tables, slots, _budgets(op, max_tokens, rows))
+            fresh = first_rows(self._live_tables(op), slots, _budgets(op, max_tokens, rows))
             return GuideState(placement.like(words, _select(op, where, fresh, words)))
 
     def __repr__(self) -> str:
@@ -183,13 +235,28 @@ class Guide:
                 layout = ""
         return f"<Guide: {layout}vocabulary={self._vocabulary}>"
 
+    def _live_tables(self, op: str) -> jax.Array:
+        tables = self._tables
+        is_concrete = isinstance(tables, jax.Array) and not isinstance(tables, jax.core.Tracer)
+        if is_concrete and tables.is_deleted():
+            raise ValueError(f"{op}: this guide was donated; use the one that was returned for it")
+        return tables
+
+    def _table_of(self, name: str, grammar: Grammar | None) -> Table:
+        return slot_tables.table_of(name, grammar, self._vocabulary, self._leading_space)
+
+    def _with_tables(self, tables: jax.Array) -> Guide:
+        _, static = self.tree_flatten()
+        return self.tree_unflatten(static, (placement.like(self._tables, tables), self._index))
+
     def _call(
         self, op: str, kernel: Callable[..., list[jax.Array]], words: jax.Array, **more: jax.Array
     ) -> jax.Array:
         _check_static(op, *self._index)
         index = TokenIndex(*self._index)._asdict()
         max_pushes = self._vocabulary._max_pushes
-        (result,) = kernel(words=words, tables=self._tables, **index, **more, max_pushes=max_pushes)
+        tables = self._live_tables(op)
+        (result,) = kernel(words=words, tables=tables, **index, **more, max_pushes=max_pushes)
         return result
 
 

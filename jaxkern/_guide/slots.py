@@ -1,6 +1,7 @@
 """Fits grammars to a vocabulary, and lays their tables out in slots of equal size."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import SupportsIndex
 
 import jax
@@ -11,7 +12,6 @@ from jaxkern._guide import host_checks
 from jaxkern._guide.vocabulary import Vocabulary
 from jaxkern._version import __version__
 from jaxkern.grammar import Grammar, GrammarError, _table
-from jaxkern.grammar._limits import DEFAULT_CAPACITY
 from jaxkern.grammar._table import Table
 
 _MAX_CAPACITY = 1 << 30
@@ -19,9 +19,11 @@ _MAX_CAPACITY = 1 << 30
 _ALIGNMENT_BYTES = 32
 
 
-def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
+def table_of(
+    name: str, grammar: Grammar | None, vocabulary: Vocabulary, leading_space: bool
+) -> Table:
     """The grammar's table for this vocabulary, with a fingerprint of both in its header."""
-    table = _compiled_for(name, grammar, vocabulary)
+    table = _compiled_for(name, grammar, vocabulary, leading_space)
     # Another version might read the same words differently.
     digest = hashlib.sha256(__version__.encode() + vocabulary._digest)
     digest.update(table.data)
@@ -30,7 +32,9 @@ def table_of(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Tabl
     return table
 
 
-def _compiled_for(name: str, grammar: Grammar | None, vocabulary: Vocabulary) -> Table:
+def _compiled_for(
+    name: str, grammar: Grammar | None, vocabulary: Vocabulary, leading_space: bool
+) -> Table:
     if grammar is None:
         return np.zeros(_table.COLUMNS, np.int32)
     if not isinstance(grammar, Grammar):
@@ -51,19 +55,18 @@ def _compiled_for(name: str, grammar: Grammar | None, vocabulary: Vocabulary) ->
             continue
         raise GrammarError(f"{name} names token {token}, but {problem}")
     try:
-        return grammar._automaton.table_for(
+        automaton = grammar._automaton.after_optional_space if leading_space else grammar._automaton
+        return automaton.table_for(
             vocabulary._alphabet, vocabulary.special_tokens, vocabulary.stop_tokens
         )
     except GrammarError as error:
         raise GrammarError(f"{name}: {error}") from None
 
 
-def words_per_slot(capacity: SupportsIndex | None, tables: list[Table]) -> int:
-    if capacity is None:
-        capacity = max(DEFAULT_CAPACITY, *(table.nbytes for table in tables))
-    capacity = host_checks.whole_number("Guide", "capacity", capacity)
+def words_in(op: str, capacity: SupportsIndex) -> int:
+    capacity = host_checks.whole_number(op, "capacity", capacity)
     if not 0 < capacity <= _MAX_CAPACITY:
-        raise ValueError(f"Guide: capacity must be 1 to {_MAX_CAPACITY} bytes, got {capacity}")
+        raise ValueError(f"{op}: capacity must be 1 to {_MAX_CAPACITY} bytes, got {capacity}")
     return -(-capacity // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES // 4
 
 
@@ -76,10 +79,29 @@ def padded(name: str, table: Table, words: int) -> Table:
     return np.pad(table, (0, words - len(table)))
 
 
-@jax.jit
-def with_table(tables: jax.Array, slot: jax.Array, table: jax.Array) -> jax.Array:
+def stacked(tables: Mapping[str, Table], words: int) -> Table:
+    """`int32[slots, words]`, from each slot's table by the name that an error gives it."""
+    return np.stack([padded(name, table, words) for name, table in tables.items()])
+
+
+def unpadded(slot: Table) -> Table:
+    """The table in a slot. It ends with its transition rows, and only the first can be all dead."""
+    if not slot[_table.START]:
+        return slot[: _table.COLUMNS]
+    specials = slot[_table.SPECIAL_COUNT]
+    first_row = slot[_table.SPECIALS] + specials
+    columns = slot[_table.COLUMNS : _table.COLUMNS + 256 + specials].max() + 1
+    rows = np.flatnonzero(slot[first_row:]).max(initial=0) // columns + 1
+    return slot[: first_row + rows * columns]
+
+
+def _with_table(tables: jax.Array, slot: jax.Array, table: jax.Array) -> jax.Array:
     """`tables` with `table` in `slot`. Its new generation rejects the rows that are still there."""
     # A sum reads the generation even where Explicit axes shard the slots, which indexing cannot.
     old = (tables[:, _table.GENERATION] * (jnp.arange(len(tables)) == slot)).sum(dtype=jnp.int32)
     table = table.at[_table.GENERATION].set(old + 1)
     return tables.at[slot].set(table, out_sharding=jax.typeof(tables).sharding)
+
+
+with_table = jax.jit(_with_table)
+with_table_in_place = jax.jit(_with_table, donate_argnames="tables")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +50,14 @@ class GuideState:
         """`bool[...]`: whether each row is no longer running."""
         return self.status != int(Status.RUNNING)
 
+    def __getitem__(self, index: Any) -> "GuideState":
+        """The rows at `index`, as `status[index]` would pick them: `state[parents]` for beams."""
+        indices = index if isinstance(index, tuple) else (index,)
+        return GuideState(self._words[(*indices, slice(None))])
+
+    # JAX clamps an index that is out of range, so iterating by `__getitem__` would never end.
+    __iter__ = None
+
     def __repr__(self) -> str:
         words = self._words  # a pytree's leaf need not be an array that can be read here
         is_readable = isinstance(words, np.ndarray) or (
@@ -68,24 +78,29 @@ class GuideState:
         return f"<GuideState: status={rows}>"
 
 
+def _read(tables: jax.Array, slots: jax.Array, offset: ArrayLike) -> jax.Array:
+    return tables.at[slots, offset].get(mode="clip", out_sharding=jax.typeof(slots).sharding)
+
+
+@jax.jit
+def least_budgets(tables: jax.Array, slots: jax.Array) -> jax.Array:
+    """The shortest text of each slot, and then a stop token. -1 where there is no such slot."""
+    start = _read(tables, slots, _table.START)
+    need = jnp.where(start == 0, 0, _read(tables, slots, start + _table.NEED))
+    return jnp.where((slots < 0) | (slots >= tables.shape[0]), -1, need + 1)
+
+
 @jax.jit
 def first_rows(tables: jax.Array, slots: jax.Array, budgets: jax.Array) -> jax.Array:
     """The words of new rows, each at the start of the table in its slot."""
-
-    def read(offset: ArrayLike) -> jax.Array:
-        return tables.at[slots, offset].get(mode="clip", out_sharding=jax.typeof(slots).sharding)
-
-    start = read(_table.START)
-    # The budget must hold the shortest text and then a stop token.
-    need = jnp.where(start == 0, 0, read(start + _table.NEED))
-    status = jnp.where(need < budgets, int(Status.RUNNING), int(Status.STUCK))
+    read = functools.partial(_read, tables, slots)
+    least = least_budgets(tables, slots)
+    status = jnp.where(least <= budgets, int(Status.RUNNING), int(Status.STUCK))
     fields = {
-        row.STATUS: jnp.where(
-            (slots < 0) | (slots >= tables.shape[0]), int(Status.REJECTED), status
-        ),
+        row.STATUS: jnp.where(least < 0, int(Status.REJECTED), status),
         row.SLOT: slots,
         row.GENERATION: read(_table.GENERATION),
-        row.STATE: start,
+        row.STATE: read(_table.START),
         row.TOKENS_LEFT: budgets,
     }
     for word in range(_table.FINGERPRINT_WORDS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Collection, Mapping
 
 from jaxkern.grammar import _limits, _table
@@ -169,6 +170,27 @@ class Automaton:
     @property
     def table(self) -> _table.Table:
         return self._determinized.table
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Of the table, and of the markers' names, which a vocabulary turns into ids."""
+        return hashlib.sha256(
+            self.table.tobytes() + ascii(self.nfa.special_tokens).encode()
+        ).digest()
+
+    @functools.cached_property
+    def after_optional_space(self) -> Automaton:
+        """The same texts, each also with one space before it."""
+        with metered("leading_space", times=2), contextlib.suppress(CannotCombine):
+            nfa = self.nfa.copy()
+            nfa.start = nfa.add_states(1)
+            nfa.add_edge(nfa.start, 1 << ord(" "), self.nfa.start)
+            nfa.add_epsilon(nfa.start, self.nfa.start)
+            return self.of(nfa)
+        raise CannotCombine(
+            "leading_space cannot be held exactly, because the grammar's own text may start with a "
+            "space that opens a recursive rule"
+        )
 
     @property
     def dropped_rules(self) -> set[int]:

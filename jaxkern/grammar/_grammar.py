@@ -26,7 +26,7 @@ class Grammar:
 
     Build one with a `from_*` method, and combine them: `a + b` is a text of `a` followed by one of
     `b`, and `a | b` is either. Wherever a grammar can be combined, so can a `str`, which is plain
-    text.
+    text. Grammars with the same table are equal and hash alike.
     """
 
     _automaton: Automaton
@@ -272,6 +272,14 @@ class Grammar:
 
     def __ror__(self, other: str) -> Grammar:
         return self.__or__(other)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Grammar):
+            return NotImplemented
+        return self._automaton.digest == other._automaton.digest
+
+    def __hash__(self) -> int:
+        return hash(self._automaton.digest)
 
     def __repr__(self) -> str:
         return f"<Grammar of {self._automaton.table.nbytes:,} table bytes>"

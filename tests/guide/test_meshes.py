@@ -66,15 +66,23 @@ def test_a_serving_loop_compiles_once(mesh, step, built, rows):
         assert kernels_in(step.lower(guide, state).compile()) == {"guide_advance"}
 
 
+UPDATES = {
+    "replace": lambda guide: guide.replace(1, CD),
+    "donate": lambda guide: guide.replace(1, CD, donate=True),
+    "resize": lambda guide: guide.resize(4, 8192),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 @pytest.mark.parametrize("place", ["one device", "sharded tables"])
-def test_replace_keeps_a_placement_that_the_user_chose(mesh, place):
+def test_an_update_keeps_a_placement_that_the_user_chose(mesh, place, update):
     tables, *index = jax.tree.leaves(guide := make_guide())
     on_mesh = jax.NamedSharding(mesh, jax.P("x"))
     tables = jax.device_put(tables, mesh.devices[1, 0] if place == "one device" else on_mesh)
     with jax.set_mesh(mesh):
-        guide = jax.tree.structure(guide).unflatten([tables, *index]).replace(1, CD)
+        guide = update(jax.tree.structure(guide).unflatten([tables, *index]))
     assert jax.tree.leaves(guide)[0].sharding == tables.sharding
-    jax.tree.map(np.testing.assert_array_equal, guide, make_guide().replace(1, CD))
+    jax.tree.map(np.testing.assert_array_equal, guide, update(make_guide()))
 
 
 def test_a_state_off_the_mesh_is_reset_from_arrays_on_it(mesh):
