@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jaxkern.grammar._frontends.json_schema import python_types
 from jaxkern.grammar._grammar import _checked_text
 from jaxkern.grammar._limits import shown
 
@@ -33,8 +34,8 @@ def read(definitions: object) -> dict[str, Definition]:
 
 
 def _definition(place: str, given: Any) -> Definition:
-    if _is_model_class(given):
-        schema = given.model_json_schema()
+    if python_types.has_fields(given):
+        schema = python_types.schema_of(given)
         return Definition(given.__name__, schema.get("description", ""), schema)
     if hasattr(given, "model_dump"):  # As the MCP and OpenAI packages' own objects.
         given = given.model_dump(by_alias=True, exclude_none=True)
@@ -48,8 +49,8 @@ def _definition(place: str, given: Any) -> Definition:
         raise ValueError(f"{place} has no name")
     name = _checked_text(f"{place}: name", fields["name"])
     schema = _schema_in(place, fields)
-    if _is_model_class(schema):
-        schema = schema.model_json_schema()
+    if python_types.has_schema(schema):
+        schema = python_types.schema_of(schema)
     if not isinstance(schema, Mapping):
         raise TypeError(
             f"{place}: the parameters of {shown(name)} must be a JSON Schema, as a dict or a "
@@ -64,11 +65,9 @@ def _schema_in(place: str, fields: Mapping[Any, Any]) -> Any:
             return fields[key]
     # Under a wrong key, a schema would silently leave a tool that takes no arguments.
     for key, value in fields.items():
-        is_schema = _is_model_class(value) or (isinstance(value, Mapping) and "properties" in value)
+        is_schema = python_types.has_fields(value) or (
+            isinstance(value, Mapping) and "properties" in value
+        )
         if (is_schema and key not in _RESULT_KEYS) or key == "properties":
             raise ValueError(f"{place} has a schema under {shown(key)}; put it under 'parameters'")
     return {"type": "object", "properties": {}}
-
-
-def _is_model_class(value: object) -> bool:
-    return isinstance(value, type) and hasattr(value, "model_json_schema")

@@ -90,9 +90,9 @@ class Grammar:
     def from_regex(cls, pattern: str) -> Grammar:
         r"""The texts that `re.fullmatch(pattern, text)` accepts.
 
-        The syntax is Python's, with `\p{..}` for general categories. Back-references, atomic
-        groups and possessive repeats are refused. So are POSIX classes, nested sets and set
-        operators, which Python reads as plain characters.
+        The syntax is Python's, with `\p{..}` for general categories, scripts and emoji.
+        Back-references, atomic groups and possessive repeats are refused. So are POSIX classes,
+        nested sets and set operators, which Python reads as plain characters.
         """
         if not isinstance(pattern, str):
             raise TypeError(f"from_regex: pattern must be a str, got {type(pattern).__name__}")
@@ -113,7 +113,8 @@ class Grammar:
         """JSON texts that are valid under `schema`, with keys in their declared order.
 
         Args:
-            schema: A dict, JSON text or bytes, a `Path`, or a pydantic model.
+            schema: A dict, JSON text or bytes, a `Path`, a pydantic model or `TypeAdapter`, or a
+                type that pydantic can describe, such as a dataclass or `list[Model]`.
             whitespace: The regex for a gap between JSON tokens. None leads or trails.
             extra_properties: Whether to allow undeclared keys wherever the schema does. Without
                 it, an object that declares properties gets only those.
@@ -121,9 +122,9 @@ class Grammar:
                 raising `GrammarError`.
         """
         with metered("#"):
-            nfa, dropped = json_schema.translate(schema, whitespace, extra_properties, lenient)
-            for message in dropped:
-                warnings.warn(f"{message}; it is dropped", stacklevel=2)
+            nfa, messages = json_schema.translate(schema, whitespace, extra_properties, lenient)
+            for message in messages:
+                warnings.warn(message, stacklevel=2)
             try:
                 return cls._from_expression(_ir.Embedded(nfa))
             except NothingMatches:

@@ -18,6 +18,11 @@ def at_property(schema):
         ({"pattern": r"(x)\1"}, "pattern"),
         ({"patternProperties": {"(a)\\1": {}}}, "patternProperties"),
         ({"format": "regex"}, "format"),
+        (
+            {"items": {"type": "integer", "minimum": 0, "maximum": 10}, "uniqueItems": True},
+            "uniqueItems",
+        ),
+        ({"propertyNames": {"format": "hostname"}}, "propertyNames"),
         ({"multipleOf": 1234567}, "multipleOf"),
         ({"contains": {}, "maxContains": 2}, "maxContains"),
         ({"minProperties": 2}, "minProperties"),

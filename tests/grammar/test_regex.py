@@ -34,6 +34,11 @@ def test_classes_over_unicode(pattern):
     [
         (r"\p{L}", "aé語", "1_😀"),
         (r"\p{Lu}", "AÉ", "aé"),
+        (r"\p{Han}", "語𠀀", "aひ、"),
+        (r"\p{Script=Greek}", "αΩ", "aя"),
+        (r"\p{scx=Hira}", "ひ、", "a語"),
+        (r"\P{Emoji_Presentation}", "a©1", "😀⌚"),
+        (r"[\p{Extended_Pictographic}\p{Cyrillic}]", "😀©я", "a1"),
         (r"\P{Nd}", "a½", "1٣"),
         (r"[\p{gc=Currency_Symbol}\pN]", "$€½", "a"),
     ],

@@ -80,6 +80,22 @@ CASES = {
         [{"az": 5}, {"other": 1}],
     ),
     "propertyNames": ({"propertyNames": {"maxLength": 2}}, [{"ab": 1}], [{"abc": 1}]),
+    "propertyNames with a format": (
+        {"propertyNames": {"format": "date"}},
+        [{"2024-02-29": 1}],
+        [{"2023-02-29": 1}, {"a": 1}],
+    ),
+    # A quoted local part is valid and is never written, so it is on neither side.
+    "propertyNames with a format, negated": (
+        {"not": {"propertyNames": {"format": "email"}}},
+        [{"a": 1}],
+        [{"a@b.c": 1}, {'"a b"@c.d': 1}],
+    ),
+    "uniqueItems in a range": (
+        {"items": INTEGER | {"minimum": 1, "exclusiveMaximum": 6}, "uniqueItems": True},
+        [[5, 1, 3, 2, 4], []],
+        [[1, 2, 1], [6], [0]],
+    ),
     "property counts": (
         {"minProperties": 1, "maxProperties": 2},
         [{"a": 1}, {"a": 1, "b": 2}],
@@ -234,6 +250,7 @@ def test_formats(name, valid, invalid):
         (DRAFT_4 | INTEGER | {"enum": [1, 1e23]}, ["1"], ["1e+23", str(10**23)]),
         ({"const": 10**23}, [str(10**23)], ["1e+23"]),
         ({"multipleOf": 0.01}, ["19.99", "-3", "0.070"], ["0.001"]),
+        ({"multipleOf": 1024}, ["0", "3072", "1073741824"], ["512", "1000", "1025"]),
         ({"multipleOf": 3600}, ["0", "-7200", "36000.0"], ["360", "1800", "3600.5"]),
         (DRAFT_4 | {"oneOf": [{"multipleOf": 2}, {"not": INTEGER}]}, ["2", "2.5"], ["2.0", "3"]),
         ({"not": INTEGER}, ["1.5"], ["1", "1.0", "1e2", "1.00000000000000000001"]),

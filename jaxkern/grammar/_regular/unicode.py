@@ -1,12 +1,19 @@
-"""Named sets of characters, built on first use from the running Python's Unicode database."""
+"""Named sets of characters, built on first use.
+
+They come from the running Python's Unicode database. That has no scripts and no emoji, so those
+come from the `regex` package.
+"""
 
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
+import regex
 
+from jaxkern.grammar._limits import spend
 from jaxkern.grammar._regular import charset
 from jaxkern.grammar._regular.charset import EVERY, CharSet
 
@@ -50,6 +57,12 @@ _CATEGORY_NAMES = {
     "Co": "Private_Use",
     "Cn": "Unassigned",
 }
+_EMOJI_PROPERTIES = {
+    *("Emoji", "Emoji_Component", "EComp", "Emoji_Modifier", "EMod", "Emoji_Modifier_Base"),
+    *("EBase", "Emoji_Presentation", "EPres", "Extended_Pictographic", "ExtPict"),
+}
+_SCRIPT = re.compile(r"(?:(sc|Script|scx|Script_Extensions)=)?([A-Za-z_]+)")
+_STEPS_FOR_A_SCAN = 25_000  # Of every character.
 
 _CASED_END = 0x20000  # No character past the first two planes has a case.
 MAY_HAVE_CASE: CharSet = (1 << _CASED_END) - 1
@@ -83,14 +96,18 @@ def _from_flags(flags: npt.NDArray[np.bool_]) -> CharSet:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
+def _from_spans(spans: Iterable[tuple[int, int]]) -> CharSet:
+    """From ranges of `_every_character`."""
+    flags = np.zeros(charset.LAST_CODE_POINT + 1 - (0xE000 - 0xD800), np.bool_)
+    for start, end in spans:
+        flags[start:end] = True
+    return _from_flags(flags)
+
+
 @functools.cache
 def python_class(letter: str) -> CharSet:
     r"""What `\d`, `\s` or `\w` matches in `re`."""
-    characters = _every_character()
-    flags = np.zeros(len(characters), np.bool_)
-    for run in re.finditer(rf"\{letter}+", characters):
-        flags[run.start() : run.end()] = True
-    return _from_flags(flags)
+    return _from_spans(run.span() for run in re.finditer(rf"\{letter}+", _every_character()))
 
 
 @functools.cache
@@ -99,14 +116,27 @@ def _categories() -> npt.NDArray[np.bytes_]:
 
 
 def property_class(name: str) -> CharSet | None:
-    r"""What `\p{name}` matches, or None unless it is a general category, Any or ASCII."""
+    r"""What `\p{name}` matches, or None if it is not a property that is known here."""
+    if name in _EMOJI_PROPERTIES:
+        return _class_in_regex(name)
+    script = _SCRIPT.fullmatch(name)
     name = re.sub(r"^(gc|General_Category)=", "", name)
     if name in ("Any", "ASCII"):
         return EVERY if name == "Any" else charset.span(0, 0x7F)
     for short, long in _CATEGORY_NAMES.items():
         if name in (short, long):
             return _category_class(short)
-    return None
+    return _class_in_regex(f"{script[1] or 'Script'}={script[2]}") if script else None
+
+
+@functools.lru_cache(maxsize=256)
+def _class_in_regex(name: str) -> CharSet | None:
+    spend(_STEPS_FOR_A_SCAN)
+    try:
+        pattern = regex.compile(rf"\p{{{name}}}+")
+    except regex.error:
+        return None
+    return _from_spans(run.span() for run in pattern.finditer(_every_character()))
 
 
 @functools.cache

@@ -16,15 +16,17 @@ DRAFTS = [f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)]
 DRAFTS += ["https://json-schema.org/draft/2019-09/schema"]
 NUMBERS = [0, -1, 0.1, 7, 99.99, -1e-7, 1e15, 2**53 + 1, 1e23, -1e300, 5e-324, 1.7e308]
 FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "ipv6", "email", "json-pointer"]
-FORMATS += ["duration", "hostname", "uri", "uri-reference", "uri-template"]
+FORMATS += ["duration", "hostname", "uri", "uri-reference", "uri-template", "uuid4", "base64"]
 COUNTS = [end + thing for end in ("min", "max") for thing in ("Length", "Items", "Properties")]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 EXTRAS = {
     **dict.fromkeys([*BOUNDS, "const"], NUMBERS),
     **dict.fromkeys(COUNTS, (3, 5, 12)),
-    "multipleOf": [0.01, 0.25, 7, 1000, 1e-20, 1e20],
+    "multipleOf": [0.01, 0.25, 7, 1000, 1024, 1e-20, 1e20],
     "format": FORMATS,
     "uniqueItems": [True],
+    "items": [{"type": "integer", "minimum": -1, "exclusiveMaximum": 3}],
+    "propertyNames": [{"format": "date"}, {"not": {"format": "ipv4"}}, {"format": "json-pointer"}],
     "minContains": [0, 1],
     "required": [["é\n"], ['"', ""]],
     "dependencies": [{"a": ["b"]}, {"b": {"maxProperties": 1}}],

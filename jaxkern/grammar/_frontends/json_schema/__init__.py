@@ -10,17 +10,20 @@ a shape says of its items or members stays unexpanded, as one of `terms`, so rec
 Number(integer, > 4) alone, since every array satisfies `maximum`. `writer` then writes each shape
 into the NFA, and asks the solver for the shapes of each term that it meets.
 
-`loading` parses the input, and `document` resolves its references. `gemma` and `parameter_tags`
-write the syntaxes that some tool calls use in place of JSON, `arguments` keeps the table of many
-tools small, and `parts` writes several schemas into one NFA. `validation` judges a value by the
-same shapes.
+`loading` parses the input, `python_types` asks pydantic for a type's, and `document` resolves
+references. `gemma` and `parameter_tags` write the syntaxes that some tool calls use in place of
+JSON, `arguments` keeps the table of many tools small, and `parts` writes several schemas into one
+NFA. `validation` judges a value by the same shapes.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from jaxkern.grammar._frontends import regex
+from jaxkern.grammar._frontends.json_schema import keywords, python_types
 from jaxkern.grammar._frontends.json_schema.document import Document
 from jaxkern.grammar._frontends.json_schema.solver import Solver
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING
 from jaxkern.grammar._frontends.json_schema.writer import Writer
 from jaxkern.grammar._limits import GrammarError, cached, located, shown
 from jaxkern.grammar._nfa import NFA
@@ -28,17 +31,38 @@ from jaxkern.grammar._regular import charset, unicode
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
 _JSON_SPACE = charset.of(" \t\n\r")
+# Where the definition of a tool or of a response format keeps its schema.
+_WRAPPER_KEYS = ("parameters", "schema", "inputSchema", "input_schema")
 
 
 def translate(
     schema: Any, whitespace: str, extra_properties: bool, lenient: bool
 ) -> tuple[NFA, list[str]]:
-    """The schema's NFA, and a message for each keyword that `lenient` dropped."""
+    """The schema's NFA, and what to warn the user of."""
     writer = Writer(whitespace_language("from_json_schema", whitespace), extra_properties)
     document = Document(schema, lenient)
     solver, nfa = Solver(document), writer.nfa
-    writer.write(solver, solver.term_of(document.root), nfa.start, nfa.end)
-    return nfa, list(document.dropped)
+    root = solver.term_of(document.root)
+    writer.write(solver, root, nfa.start, nfa.end)
+    messages = [f"{message}; it is dropped" for message in document.dropped]
+    # `{}` and `true` are how to ask for any JSON on purpose.
+    if root == ANYTHING and not messages and document.root.value not in ({}, True):
+        messages.append(_constrains_nothing(document.root.value))
+    return nfa, messages
+
+
+def _constrains_nothing(schema: Mapping[str, Any]) -> str:
+    message = "the schema constrains nothing, so any JSON value is allowed"
+    inner = [
+        key
+        for key, value in schema.items()
+        if python_types.has_fields(value)
+        or (isinstance(value, Mapping) and not keywords.ASSERTIONS.isdisjoint(value))
+    ]
+    likely = [key for key in inner if key in _WRAPPER_KEYS] or inner
+    if len(likely) == 1:
+        return f"{message}. Did you mean the schema under {shown(likely[0])}?"
+    return f"{message}. Do its keys belong under 'properties'?" if likely else message
 
 
 def whitespace_language(caller: str, whitespace: object) -> Language:

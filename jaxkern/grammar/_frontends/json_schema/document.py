@@ -104,6 +104,10 @@ class Document:
         self.draft = _draft_of(value)
         # The keywords in the document that its draft does not define.
         self.foreign = {key for key in keys & _DRAFTS.keys() if self.draft not in _DRAFTS[key]}
+        # Whether a subschema may be read differently under a negation.
+        self._has_polarity = (
+            bool(self.foreign) or self.draft == 4 or {"propertyNames", "format"} <= keys
+        )
         self._children: dict[tuple[Node, tuple[str | int, ...]], Node] = {}
         self._negated: dict[Node, Node] = {}
         self._negated_keywords: dict[Node, Mapping[str, Any]] = {}
@@ -142,8 +146,7 @@ class Document:
 
     def opposite(self, node: Node) -> Node:
         """The same place, seen from the other side of a negation."""
-        differs = self.foreign or self.draft == 4
-        return self._with_polarity(node, not node.negated) if differs else node
+        return self._with_polarity(node, not node.negated) if self._has_polarity else node
 
     def resolve(self, node: Node) -> Node | None:
         """The target of the node's `$ref`, or None if it was dropped."""

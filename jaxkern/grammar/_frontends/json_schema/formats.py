@@ -1,6 +1,7 @@
-"""The formats that JSON Schema defines, each between two regular languages."""
+"""The formats of JSON Schema and of pydantic, each between two regular languages."""
 
 import functools
+from collections.abc import Iterable, Iterator
 
 from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema.shapes import String
@@ -58,6 +59,60 @@ _VARIABLE = r"[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*(:[1-9][0-9]{0,2}|\*)?"
 _TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
 _POINTER = "(/([^~/]|~[01])*)*"
 
+
+def _either(patterns: Iterable[object]) -> str:
+    return f"({'|'.join(map(str, patterns))})"
+
+
+def _ipv4_networks() -> Iterator[str]:
+    """The bits past a network's prefix must be zero."""
+    yield r"0\.0\.0\.0/0"
+    for prefix in range(1, 33):
+        before, spare_bits = (prefix - 1) // 8, -prefix % 8
+        last = _either(range(0, 256, 1 << spare_bits)) if spare_bits else _OCTET
+        yield rf"({_OCTET}\.){{{before}}}{last}(\.0){{{3 - before}}}/{prefix}"
+
+
+def _ipv6_networks() -> Iterator[str]:
+    """Those written with no gap or with it at the end, and any single address."""
+    yield f"::/{_IPV6_PREFIX}|({_IPV6})/128"
+    for groups in range(1, 9):
+        rest = f"(::|(:0){{{8 - groups}}})" if groups < 8 else ""
+        lasts = []
+        for spare_bits in range(16):
+            zeros, bits = divmod(spare_bits, 4)
+            digits = "0123456789abcdef"[:: 1 << bits]
+            last = f"({_HEX}{{0,{3 - zeros}}}[{digits}{digits.upper()}]0{{{zeros}}}|0)"
+            least = 16 * groups - spare_bits
+            prefixes = [least] if spare_bits else range(least, 129)
+            lasts.append(f"{last}{rest}/{_either(prefixes)}")
+        yield f"({_GROUP}:){{{groups - 1}}}{_either(lasts)}"
+
+
+def _base64(last_digits: str) -> str:
+    digit = f"[A-Za-z0-9{last_digits}]"
+    return f"({digit}{{4}})*({digit}{{2}}==|{digit}{{3}}=)?"
+
+
+_IPV6_PREFIX = "(12[0-8]|1[01][0-9]|[1-9]?[0-9])"
+_IP_KINDS = {
+    "interface": (f"{_IPV4}(/(3[0-2]|[12]?[0-9]))?", f"({_IPV6})(/{_IPV6_PREFIX})?"),
+    "network": (_either(_ipv4_networks()), _either(_ipv6_networks())),
+}
+_PYDANTIC_PATTERNS = {
+    **{
+        f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89ABab]{_HEX}{{3}}-{_HEX}{{12}}"
+        for n in (1, 3, 4, 5, 6, 7, 8)
+    },
+    **{f"ipv4{kind}": ipv4 for kind, (ipv4, _) in _IP_KINDS.items()},
+    **{f"ipv6{kind}": ipv6 for kind, (_, ipv6) in _IP_KINDS.items()},
+    **{f"ipvany{kind}": _either(both) for kind, both in _IP_KINDS.items()},
+    "ipvanyaddress": _either([_IPV4, _IPV6]),
+    "base64": _base64("+/"),
+    "base64url": _base64("_-"),
+    "fraction": r"-?[0-9]+(\.[0-9]+|/[1-9][0-9]*)?",
+}
+
 # What is written, all of which is valid; then a pattern that no valid text is outside.
 _PATTERNS = {
     "date": (_DATE, r"\d+-\d+-\d+\n?"),
@@ -78,6 +133,8 @@ _PATTERNS = {
     "uri-template": (_TEMPLATE, ".*"),
     "json-pointer": (_POINTER, _POINTER),
     "relative-json-pointer": (f"(0|[1-9][0-9]*)(#|{_POINTER})", r"\d.*"),
+    # To other validators these are annotations, under which any text is valid.
+    **{name: (pattern, ".*") for name, pattern in _PYDANTIC_PATTERNS.items()},
 }
 _MAX_HOSTNAME = 253
 
@@ -85,7 +142,7 @@ UNENFORCEABLE = frozenset(["regex"])
 
 
 def shape_of(name: str) -> String | None:
-    """None for a format that JSON Schema does not define, which is an annotation."""
+    """None for an unknown format, which is an annotation."""
     if name not in _PATTERNS:
         return None
     return _compiled(*_PATTERNS[name], _MAX_HOSTNAME if name.endswith("hostname") else None)

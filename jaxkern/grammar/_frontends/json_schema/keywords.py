@@ -60,8 +60,10 @@ _CONDITIONAL = {"anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
 APPLICATORS = _CONDITIONAL | {
     *("$ref", "$dynamicRef", "$recursiveRef", "allOf", "not", "dependentRequired", "enum", "const")
 }
-_ASSERTIONS = APPLICATORS.union(["type"], *_OF_TYPE.values())
+ASSERTIONS = APPLICATORS.union(["type"], *_OF_TYPE.values())
 _MAX_DIGITS = 400
+# The most that may bound the length of a key with a format. Each length copies the format's states.
+MAX_KEY_LENGTH = 64
 
 
 def term_of(document: Document, node: Node) -> Term:
@@ -73,7 +75,7 @@ def term_of(document: Document, node: Node) -> Term:
             return ANYTHING if node.value else NOTHING
         keywords = document.keywords(node)
         spend(len(keywords) // 16)
-        assertions = _ASSERTIONS.intersection(keywords)
+        assertions = ASSERTIONS.intersection(keywords)
         if assertions != {"$ref"}:
             return (node,) if assertions else ANYTHING
         spend(10)
@@ -138,8 +140,8 @@ class Reader:
 
     document: Document
     node: Node
-    # The strings of a term, or None if they are not known exactly.
-    strings_of: Callable[[Term], Language | None]
+    # The strings of a term, or None if they cannot be had. See `Solver._strings_of`.
+    strings_of: Callable[[Term, bool], Language | None]
 
     def __post_init__(self) -> None:
         self.keywords = self.document.keywords(self.node)
@@ -329,9 +331,11 @@ class Reader:
         if isinstance(tag, Mapping) and isinstance(tag.get("propertyName"), str):
             parts.append(shapes.requiring([tag["propertyName"]]))
         if names := self.term("propertyNames"):
-            allowed = self.strings_of(names)
+            allowed = self.strings_of(names, self.node.negated)
             if allowed is None:
-                reason = "it holds a format, or refers to itself"
+                reason = (
+                    f"it refers to itself, or bounds a format at a length over {MAX_KEY_LENGTH}"
+                )
                 self.document.cannot_enforce(self.node.at("propertyNames"), reason)
             else:
                 parts.append(Object(others=((~allowed, NOTHING),)))

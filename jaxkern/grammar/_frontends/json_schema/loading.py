@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxkern.grammar._frontends.json_schema import pointers
+from jaxkern.grammar._frontends.json_schema import pointers, python_types
 from jaxkern.grammar._limits import MAX_STEPS, GrammarError, LimitError, spend
 
 MAX_BYTES = 16 << 20
@@ -22,8 +22,8 @@ OBJECTS = (dict, Mapping)  # `isinstance` finds a dict much sooner than it does 
 
 
 def load(source: Any) -> Any:
-    if hasattr(source, "model_json_schema"):
-        return source.model_json_schema()
+    if python_types.has_schema(source):
+        return python_types.schema_of(source)
     if isinstance(source, Mapping | bool):
         return source
     return parse("from_json_schema: schema", source, "the schema")

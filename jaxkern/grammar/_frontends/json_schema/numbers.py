@@ -16,7 +16,7 @@ from jaxkern.grammar._regular import charset, languages
 from jaxkern.grammar._regular.charset import CharSet
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
-MAX_MODULUS = 1000
+MAX_MODULUS = 1024
 _EXACT_INTEGERS = 1 << 53
 # Up to this many digits, distinct decimals are distinct as float64.
 _FAITHFUL_DIGITS = 15
@@ -29,6 +29,22 @@ _pattern = functools.lru_cache(maxsize=64)(regex.full_match)
 
 def can_enforce_step(step: Fraction) -> bool:
     return int(_decimal(step).replace(".", "").strip("0")) <= MAX_MODULUS
+
+
+def integers_of(shape: Number, most: int) -> dict[float, Number] | None:
+    """Each of its values as a shape. None unless they are integers, and about `most` at most."""
+    step = shape.multiple_of
+    if not (shape.low and shape.high and step and step.denominator == 1):
+        return None
+    first, last = math.ceil(shape.low.value / step), math.floor(-shape.high.value / step)
+    # Either end may be excluded, so there may be two fewer.
+    if last - first > most + 1 or max(-first, last) * step >= _EXACT_INTEGERS:
+        return None
+    return {
+        float(value): point
+        for value in (step * n for n in range(first, last + 1))
+        if (point := shape.intersect(Number(Bound(value, False), Bound(-value, False))))
+    }
 
 
 @cached

@@ -322,19 +322,21 @@ class Solver:
         with_name = self._product([_Case(present)], consequence, reader.node.at(keyword))
         return [*map(_Case, absent), *with_name]
 
-    def _strings_of(self, term: Term) -> Language | None:
+    def _strings_of(self, term: Term, to_avoid: bool) -> Language | None:
+        """Under a format, those that are surely valid, or those that may be if `to_avoid`."""
         try:
             found = [shape for shape in self.shapes_of(term) if isinstance(shape, String)]
         except _Cycle:
             return None
         language = NO_TEXT
         for shape in found:
-            if shape.sure is not shape.possible:
+            if shape.sure is not shape.possible and (shape.longest or 0) > keywords.MAX_KEY_LENGTH:
                 return None
+            texts = shape.possible if to_avoid else shape.sure
             if shape.values is not None:
-                language |= languages.one_of(shape.values)
+                language |= texts & languages.one_of(shape.values)
             else:
-                language |= shape.sure & languages.of_length(shape.shortest, shape.longest)
+                language |= texts & languages.of_length(shape.shortest, shape.longest)
         return language
 
 

@@ -302,13 +302,17 @@ class Writer:
                 values |= {v: String(item.sure, item.possible, values=(v,)) for v in item.values}
             elif isinstance(item, Number) and item.only_value is not None:
                 values[float(item.only_value)] = item
+            elif isinstance(item, Number):
+                integers = numbers.integers_of(item, MAX_UNIQUE_VALUES)
+                values.update((integers or {}).items())
+                is_listed &= integers is not None
             elif isinstance(item, Literal):
                 values[item] = item
             else:
                 is_listed = False
         if is_listed and len(values) <= MAX_UNIQUE_VALUES:
             return list(values.values())
-        reason = f"the items are not drawn from a list of at most {MAX_UNIQUE_VALUES} scalars"
+        reason = f"the items are not drawn from at most {MAX_UNIQUE_VALUES} scalars"
         self.solver.document.cannot_enforce(shape.unique, reason)
         return None
 

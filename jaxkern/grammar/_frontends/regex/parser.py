@@ -315,9 +315,8 @@ class _Parser:
         elif escape := self.take_match(r"[pP](?:\{([^}]*)\}|([A-Z]))"):
             found = unicode.property_class(escape[1] or escape[2] or "")
             if found is None:
-                self.refuse(
-                    f"\\{escape[0]}, which is not a general category such as L or Nd,", start
-                )
+                known = "a general category, a script or an emoji property"
+                self.refuse(f"\\{escape[0]}, which is not {known},", start)
             if self.ecma and escape[0][0] == "P":  # ECMA-262 takes the complement first.
                 return self.folded(~found)
             chars = self.folded(found)
