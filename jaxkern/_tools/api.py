@@ -23,8 +23,8 @@ class Tools:
     """The tools that a model may call, and the way in which it writes a reply.
 
     Args:
-        definitions: Each is a dict as OpenAI's or MCP's APIs have it, or a pydantic model, whose
-            class gives the tool its name.
+        definitions: Each is a dict as OpenAI's or MCP's APIs have it, or a pydantic model or a
+            dataclass, whose class gives the tool its name.
         style: "hermes" (Qwen, SmolLM3), "llama3", "mistral", "qwen3_coder", "harmony" (gpt-oss),
             "gemma4", or a `ToolStyle`.
     """
