@@ -7,11 +7,11 @@ come from the `regex` package.
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import regex
 
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._regular import charset
@@ -96,18 +96,19 @@ def _from_flags(flags: npt.NDArray[np.bool_]) -> CharSet:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
-def _from_spans(spans: Iterable[tuple[int, int]]) -> CharSet:
-    """From ranges of `_every_character`."""
-    flags = np.zeros(charset.LAST_CODE_POINT + 1 - (0xE000 - 0xD800), np.bool_)
-    for start, end in spans:
-        flags[start:end] = True
+def _found_by(finditer: Callable[[str], Iterable[Any]]) -> CharSet:
+    """The characters in the matches of a pattern, which may be `re`'s or `regex`'s."""
+    characters = _every_character()
+    flags = np.zeros(len(characters), np.bool_)
+    for run in finditer(characters):
+        flags[run.start() : run.end()] = True
     return _from_flags(flags)
 
 
 @functools.cache
 def python_class(letter: str) -> CharSet:
     r"""What `\d`, `\s` or `\w` matches in `re`."""
-    return _from_spans(run.span() for run in re.finditer(rf"\{letter}+", _every_character()))
+    return _found_by(re.compile(rf"\{letter}+").finditer)
 
 
 @functools.cache
@@ -131,12 +132,14 @@ def property_class(name: str) -> CharSet | None:
 
 @functools.lru_cache(maxsize=256)
 def _class_in_regex(name: str) -> CharSet | None:
+    import regex  # Few patterns need it, and it is slow to import.
+
     spend(_STEPS_FOR_A_SCAN)
     try:
         pattern = regex.compile(rf"\p{{{name}}}+")
     except regex.error:
         return None
-    return _from_spans(run.span() for run in pattern.finditer(_every_character()))
+    return _found_by(pattern.finditer)
 
 
 @functools.cache
