@@ -4,12 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxkern.grammar._frontends.json_schema import python_types
+from jaxkern.grammar._frontends.json_schema import TOOL_SCHEMA_KEYS, python_types
 from jaxkern.grammar._grammar import _checked_text
 from jaxkern.grammar._limits import shown
 
-# Where OpenAI, MCP and Anthropic put the schema.
-_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 _RESULT_KEYS = ("outputSchema", "output_schema", "return", "response")
 
 
@@ -60,7 +58,7 @@ def _definition(place: str, given: Any) -> Definition:
 
 
 def _schema_in(place: str, fields: Mapping[Any, Any]) -> Any:
-    for key in _SCHEMA_KEYS:
+    for key in TOOL_SCHEMA_KEYS:
         if fields.get(key) is not None:
             return fields[key]
     # Under a wrong key, a schema would silently leave a tool that takes no arguments.

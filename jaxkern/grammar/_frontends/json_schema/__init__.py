@@ -31,8 +31,9 @@ from jaxkern.grammar._regular import charset, unicode
 from jaxkern.grammar._regular.languages import NO_TEXT, Language
 
 _JSON_SPACE = charset.of(" \t\n\r")
-# Where the definition of a tool or of a response format keeps its schema.
-_WRAPPER_KEYS = ("parameters", "schema", "inputSchema", "input_schema")
+# Where OpenAI, MCP and Anthropic put a tool's schema.
+TOOL_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+_WRAPPER_KEYS = (*TOOL_SCHEMA_KEYS, "schema")  # The last is a response format's.
 
 
 def translate(
