@@ -22,7 +22,7 @@ from jaxkern._ops.bitmask import apply_token_bitmask, check_logits
 from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import Grammar
 from jaxkern.grammar._limits import DEFAULT_CAPACITY
-from jaxkern.grammar._table import Table
+from jaxkern.grammar._table import Table, unpadded
 
 
 class StaticData(NamedTuple):
@@ -136,7 +136,7 @@ class Guide:
         if count < 1:
             raise ValueError(f"{op}: slots must be at least 1, got {count}")
         words = slot_tables.words_in(op, self.capacity if capacity is None else capacity)
-        kept = [slot_tables.unpadded(table) for table in np.asarray(self._tables)[:count]]
+        kept = [unpadded(table) for table in np.asarray(self._tables)[:count]]
         tables = kept + [self._table_of(op, None)] * (count - len(kept))
         stacked = slot_tables.stacked({f"{op}: slot {s}": t for s, t in enumerate(tables)}, words)
         with placement.mesh_of(self._tables):

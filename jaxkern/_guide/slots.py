@@ -84,17 +84,6 @@ def stacked(tables: Mapping[str, Table], words: int) -> Table:
     return np.stack([padded(name, table, words) for name, table in tables.items()])
 
 
-def unpadded(slot: Table) -> Table:
-    """The table in a slot. It ends with its transition rows, and only the first can be all dead."""
-    if not slot[_table.START]:
-        return slot[: _table.COLUMNS]
-    specials = slot[_table.SPECIAL_COUNT]
-    first_row = slot[_table.SPECIALS] + specials
-    columns = slot[_table.COLUMNS : _table.COLUMNS + 256 + specials].max() + 1
-    rows = np.flatnonzero(slot[first_row:]).max(initial=0) // columns + 1
-    return slot[: first_row + rows * columns]
-
-
 def _with_table(tables: jax.Array, slot: jax.Array, table: jax.Array) -> jax.Array:
     """`tables` with `table` in `slot`. Its new generation rejects the rows that are still there."""
     # A sum reads the generation even where Explicit axes shard the slots, which indexing cannot.

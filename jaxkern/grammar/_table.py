@@ -42,6 +42,17 @@ def first_record(special_count: int) -> int:
     return -(-(COLUMNS + 256 + special_count) // 8) * 8
 
 
+def unpadded(slot: Table) -> Table:
+    """The table in a slot. It ends with its transition rows, and only the first can be all dead."""
+    if not slot[START]:
+        return slot[:COLUMNS]
+    specials = slot[SPECIAL_COUNT]
+    first_row = slot[SPECIALS] + specials
+    columns = slot[COLUMNS : COLUMNS + 256 + specials].max() + 1
+    rows = np.flatnonzero(slot[first_row:]).max(initial=0) // columns + 1
+    return slot[: first_row + rows * columns]
+
+
 def accept_before(table: Table, states: npt.NDArray[np.int32], symbol: int) -> None:
     """Makes each of `states` accept, if `symbol` would complete the text there."""
     in_rows = table[table[states + ROW] + table[COLUMNS + symbol]]
