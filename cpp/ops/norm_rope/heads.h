@@ -35,8 +35,9 @@ class HeadLayout {
     };
     inner_ = merge(false, group_rank);
     heads_ = merge(true, group_rank);
-    for (bool is_broadcast = false; axis >= 0; is_broadcast = !is_broadcast) {
+    while (axis >= 0) {
       if (run_count_ == kMaxRuns) throw std::invalid_argument("cos has too many broadcast axes");
+      const bool is_broadcast = run_count_ % 2 == 1;
       Run& run = runs_[run_count_++];
       run.table_stride = is_broadcast ? 0 : stride;
       run.length = merge(is_broadcast, 0);
