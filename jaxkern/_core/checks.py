@@ -1,5 +1,6 @@
 """Trace-time checks. Each error names the op, the argument, what came and what was wanted."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -108,11 +109,12 @@ def static_float(op: str, name: str, value: Any, minimum: float = -math.inf) -> 
     return float(value)
 
 
-def static_int(op: str, name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError as error:
-        raise TypeError(f"{op}: {name} must be a static integer, got {value!r}") from error
+def static_int(op: str, name: str, value: Any, *, allow_bool: bool = True) -> int:
+    """An integer that is known while tracing. By default a bool is one, as it is for JAX's axes."""
+    if allow_bool or not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{op}: {name} must be a static integer, got {value!r}")
 
 
 def static_bool(op: str, name: str, value: Any) -> bool:

@@ -53,6 +53,15 @@ def test_numpy_integers_are_whole_numbers():
     assert_agree(jk.log_probs(LOGITS, top_k=np.int8(2)), jk.log_probs(LOGITS, top_k=2))
 
 
+def test_static_integers():
+    for one in (np.uint8(1), jnp.int32(1)):
+        assert jk.TokenHistory.start([0], one).vocab_size == 1
+    assert_agree(jk.top_k(LOGITS, True), jk.top_k(LOGITS, 1))
+    for wrong in (True, 1.0):
+        with pytest.raises(TypeError, match="start: vocab_size must be a static integer"):
+            jk.TokenHistory.start([0], wrong)
+
+
 def export_for(shape, function, constraints=()):
     spec = jax.ShapeDtypeStruct(
         jax.export.symbolic_shape(shape, constraints=constraints), "float32"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -46,12 +45,11 @@ class TokenHistory:
             where: False at the prompt's padding. It broadcasts against `prompt`.
         """
         op = "TokenHistory.start"
-        if not isinstance(vocab_size, numbers.Integral) or isinstance(vocab_size, bool):
-            raise TypeError(f"{op}: vocab_size must be a static integer, got {vocab_size!r}")
+        vocab_size = checks.static_int(op, "vocab_size", vocab_size, allow_bool=False)
         if not 1 <= vocab_size <= MAX_VOCABULARY:
             raise ValueError(f"{op}: vocab_size must be 1 to {MAX_VOCABULARY}, got {vocab_size}")
         prompt = _check_prompt(op, prompt, "where", where)
-        return _start(prompt, int(vocab_size))
+        return _start(prompt, vocab_size)
 
     def add(self, tokens: ArrayLike, *, where: ArrayLike = True) -> "TokenHistory":
         """The history once each row has output a token, `int[...]`, or several, `int[..., K]`.
