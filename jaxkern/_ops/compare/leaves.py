@@ -1,6 +1,7 @@
 """Makes arrays of two trees' leaves, and checks each pair. Every error names the path."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ def pair_up(
 ) -> tuple[list[Pair], Any]:
     """The pairs, and the structure of `a`. One error lists every missing leaf and wrong shape."""
     leaves, structure, problems = trees.match(names, a, b)
+    if not problems:
+        leaves, structure = _without_shared_functions(leaves, structure)
     pairs = []
     for path, x, y in leaves:
         try:
@@ -50,6 +53,17 @@ def pair_up(
     if problems:
         raise ValueError(f"{names.op}: " + "\n".join(problems))
     return pairs, structure
+
+
+def _without_shared_functions(
+    leaves: list[tuple[KeyPath, Any, Any]], structure: Any
+) -> tuple[list[tuple[KeyPath, Any, Any]], Any]:
+    """An Equinox model holds its activations as leaves. The structure gets None in their place."""
+    is_kept = [not (path and x is y and callable(x)) for path, x, y in leaves]
+    if all(is_kept):
+        return leaves, structure
+    tree = structure.unflatten(kept or None for kept in is_kept)
+    return list(itertools.compress(leaves, is_kept)), jax.tree.structure(tree)
 
 
 def check_indexable(names: Names, pairs: Sequence[Pair]) -> None:
@@ -118,6 +132,11 @@ def _array_or_number(op: str, name: str, path: KeyPath, value: Any) -> Leaf | _N
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
     if isinstance(value, _Number):
         return value
+    if path and callable(value):
+        raise TypeError(
+            f"{op}: {name}{keystr(path)} must be an array, or the same function in both trees, got "
+            f"{value!r}. `equinox.filter(model, equinox.is_array)` leaves functions out"
+        )
     return checks.array(op, f"{name}{keystr(path)}", value)
 
 

@@ -126,6 +126,24 @@ def test_an_equinox_model_and_its_swapped_copy():
     assert mismatches(jk.compare(model, changed)) == [0, 3]
 
 
+def test_an_equinox_model_that_holds_its_activation():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.MLP(2, 2, 3, depth=1, key=jax.random.key(0))
+    changed = eqx.tree_at(lambda model: model.layers[1].bias, model, jnp.full(2, 9.0))
+    assert jk.allclose(model, model)
+    found = jk.compare(model, changed)
+    assert mismatches(found) == [0, 0, 0, 2] and found.activation is None
+    with pytest.raises(AssertionError, match=r"1 of 4 leaves(?s:.*)\n.layers\[1\].bias"):
+        jk.assert_close(model, changed, order="model")
+
+    other = eqx.tree_at(lambda model: model.activation, model, jnp.tanh)
+    with pytest.raises(TypeError, match=r"actual\.activation must be .* the same function"):
+        jk.assert_close(model, other)
+    jk.assert_close(*eqx.filter((model, other), eqx.is_array))
+    with pytest.raises(TypeError, match="actual must be an array"):
+        jk.assert_close(jnp.tanh, jnp.tanh)
+
+
 @every_op
 @pytest.mark.parametrize(
     "b, message",
