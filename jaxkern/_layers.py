@@ -38,7 +38,7 @@ def check_custom(custom: Custom | None, base: type) -> Custom:
             raise TypeError(
                 f"swap_norms: a key of custom must be a subclass of {_name(base)}, got {cls!r}"
             )
-        if not callable(function):
+        if not callable(function) or isinstance(function, type):
             raise TypeError(
                 f"swap_norms: custom[{cls.__name__}] must be a function of the layer and its "
                 f"arguments, got {function!r}"
@@ -94,8 +94,10 @@ class Tally:
     def __init__(self) -> None:
         self._swapped: set[tuple[Any, ...]] = set()
         self._left: dict[tuple[Any, ...], type] = {}
+        self._has_modules = False
 
     def add(self, path: Iterable[Any], module: Any, is_swapped: bool) -> None:
+        self._has_modules = True
         if is_swapped:
             self._swapped.add(tuple(path))
         elif _looks_like_a_norm(type(module)):
@@ -106,18 +108,25 @@ class Tally:
         norms = (*self._swapped, *self._left)
         around = {path[:length] for path in norms for length in range(len(path))}
         left = collections.Counter(cls for path, cls in self._left.items() if path not in around)
-        name = type(model).__name__
+        name = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         found = f"swapped {len(self._swapped)} of {len(self._swapped) + left.total()} norms"
         message = f"swap_norms {found if self._swapped else 'found no norm to swap'} in {name}"
         if left:
             message += ", and left " + ", ".join(f"{n} of {_name(cls)}" for cls, n in left.items())
         if left or (if_no_norm and not self._swapped):
-            example = next(iter(left)).__name__ if left else "TheirNorm"
-            warnings.warn(
-                f"{message}. To swap a class of the model's own, say what it computes: "
-                f"custom={{{example}: lambda layer, x: jaxkern.rms_norm(x, ...)}}",
-                stacklevel=stacklevel + 1,
+            warnings.warn(f"{message}. {self._advice(left)}", stacklevel=stacklevel + 1)
+
+    def _advice(self, left: Iterable[type]) -> str:
+        if not self._has_modules:
+            return (
+                "Pass the model itself, not its class or its state, to the swap_norms of its own "
+                "library: jaxkern.nnx, jaxkern.linen or jaxkern.equinox"
             )
+        example = next((cls.__name__ for cls in left), "TheirNorm")
+        return (
+            "To swap a class of the model's own, say what it computes: "
+            f"custom={{{example}: lambda layer, x: jaxkern.rms_norm(x, ...)}}"
+        )
 
 
 def _looks_like_a_norm(cls: type) -> bool:

@@ -188,10 +188,18 @@ def test_swapping_replaces_every_norm_in_a_copy():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: Doubled(4, rngs=nnx.Rngs(0)), linen.LayerNorm], ids=["subclass", "linen"]
+    "make, message",
+    [
+        (lambda: Doubled(4, rngs=nnx.Rngs(0)), "Doubled, and left 1 .* custom={Doubled: "),
+        (nnx.Sequential, "Sequential. To swap a class of the model's own"),
+        (linen.LayerNorm, "LayerNorm. Pass .* its own library"),
+        (lambda: Doubled, "the class Doubled. Pass the model itself"),
+        (lambda: nnx.state(Doubled(4, rngs=nnx.Rngs(0))), "State. Pass the model itself"),
+    ],
+    ids=["subclass", "none", "linen", "class", "state"],
 )
-def test_swapping_warns_if_it_finds_no_norm(make):
-    with pytest.warns(UserWarning, match="found no norm to swap in") as caught:
+def test_swapping_warns_if_it_finds_no_norm(make, message):
+    with pytest.warns(UserWarning, match=f"found no norm to swap in {message}") as caught:
         jaxkern.nnx.swap_norms(make())
     assert caught[0].filename == __file__
 
@@ -293,6 +301,7 @@ def test_a_custom_class_is_swapped(rng, cls):
         ([GemmaRMSNorm], "custom must map classes to functions"),
         ({"GemmaRMSNorm": gemma}, "a key of custom must be a subclass of flax.nnx"),
         ({GemmaRMSNorm: "rms"}, r"custom\[GemmaRMSNorm\] must be a function"),
+        ({GemmaRMSNorm: jaxkern.nnx.RMSNorm}, r"custom\[GemmaRMSNorm\] must be a function"),
     ],
 )
 def test_a_wrong_custom_is_refused(custom, message):
