@@ -23,12 +23,13 @@ def _check_table(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
     table = checks.array_of_kind(_OP, name, value, jnp.floating)
     checks.min_rank(_OP, name, table, 1, "[..., pairs]")
     wanted = f"have one entry for each rotated pair, so at most half of x's {x.shape[-1]} features"
-    checks.holds(_OP, name, wanted, table.shape, lambda: 2 * table.shape[-1] <= x.shape[-1])
+    got = f"{table.shape}. Of a table that holds each entry twice, pass one copy"
+    checks.holds(_OP, name, wanted, got, lambda: 2 * table.shape[-1] <= x.shape[-1])
     lengths = zip(reversed(table.shape[:-1]), reversed(x.shape[:-1]), strict=False)
     if table.ndim > x.ndim or any(own not in (1, length) for own, length in lengths):
         raise ValueError(
             f"{_OP}: {name} must broadcast to {(*x.shape[:-1], table.shape[-1])}, got "
-            f"{table.shape}. Give it an axis of length 1 for the heads"
+            f"{table.shape}. Give it an axis of length 1 where x has its heads"
         )
     return table
 
