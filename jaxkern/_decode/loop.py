@@ -1,6 +1,6 @@
 """`generate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -73,8 +73,9 @@ def generate(
             row's token `t` is drawn with `jax.random.fold_in(its_key, t)`.
         step: The model: `step(cache, tokens)` gives `(logits, cache)`. `tokens` is `int32[...]`,
             and is 0 for a row that had already finished.
-        logits: `[..., V]`: the model's, after the prompt.
-        cache: Any pytree. It must keep its shapes, and have room for `max_tokens - 1` more tokens.
+        logits: `[..., V]`: the model's, at the prompt's last position.
+        cache: Any pytree. It must keep its shapes and dtypes, and have room for `max_tokens - 1`
+            more tokens.
         max_tokens: The most tokens for a row, a stop token counted. It is static, and is a scalar
             or one for each row. The largest is the length of the results.
         sampling: The temperature, filters, penalties and bias.
@@ -136,9 +137,40 @@ def _largest(max_tokens: ArrayLike) -> int:
 def _checked_step(
     step: Callable[..., Any], cache: Any, tokens: jax.Array, shape: tuple[int, ...]
 ) -> tuple[jax.Array, Any]:
+    before = _types(cache)  # the step may change a Flax module in place
     result = step(cache, tokens)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"{_OP}: step must return (logits, cache), got {type(result).__name__}")
     logits = checks.array(_OP, "step's logits", result[0], checks.LOGIT_DTYPES)
-    checks.shape(_OP, "step's logits", logits, shape)
+    if logits.shape != shape:
+        raise ValueError(
+            f"{_OP}: step's logits must have the shape of logits, {shape}, got {logits.shape}. "
+            "Both are those of each row's last position alone"
+        )
+    _check_cache(before, _types(result[1]))
     return logits, result[1]
+
+
+def _types(cache: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(cache)
+    return {jax.tree_util.keystr(path): jax.typeof(leaf) for path, leaf in leaves}
+
+
+def _check_cache(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """`while_loop` would refuse these too, but in terms of a carry that the caller never sees."""
+    if differing := before.keys() ^ after.keys():
+        path = min(differing)
+        raise TypeError(
+            f"{_OP}: step must keep the structure of cache, but it "
+            f"{'drops' if path in before else 'adds'} the array cache{path}"
+        )
+    for path, old in before.items():
+        new = after[path]
+        if not all(isinstance(each, jax.core.ShapedArray) for each in (old, new)):
+            continue
+        # The loop promotes a Python number to the dtype that the step gives it.
+        if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
+            raise TypeError(
+                f"{_OP}: step must keep the shape and dtype of cache{path}, {old.str_short()}, got "
+                f"{new.str_short()}. Allocate the cache in full, and write into it"
+            )

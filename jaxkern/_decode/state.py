@@ -31,9 +31,9 @@ class FinishReason(enum.IntEnum):
         RUNNING: The row has not finished.
         STOP_TOKEN: It chose a stop token.
         STOP_STRING: Its last token completed a stop string.
-        LENGTH: It used up its budget, or the budget steered it to the end of its grammar.
-        FAILED: It had an invalid setting or a NaN logit, its budget was too small for its grammar,
-            or its slot was missing or was replaced.
+        LENGTH: It used up its budget, or the budget may have steered it to its grammar's end.
+        FAILED: It had an invalid setting, a NaN logit or no token to choose, its budget was too
+            small for its grammar, or its slot was missing or was replaced.
     """
 
     RUNNING = 0

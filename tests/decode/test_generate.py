@@ -346,7 +346,7 @@ def test_strict_promotion_and_a_symbolic_batch(guide):
         (
             {"step": lambda c, t: (jnp.zeros((4, 1, SIZE)), c)},
             ValueError,
-            "step's logits must have",
+            "step's logits must have the shape of logits, .* last position alone",
         ),
     ],
 )
@@ -354,6 +354,32 @@ def test_bad_arguments_are_named(arguments, error, message):
     given = {"key": jax.random.key(0), "step": model, "logits": TABLE[0, :ROWS], "cache": None}
     with pytest.raises(error, match=f"^generate: {message}"):
         jax.eval_shape(lambda: jk.generate(**{**given, "max_tokens": 3, **arguments}))
+
+
+def carrying(cache, update):
+    def step(cache, _):
+        return TABLE[0, :ROWS], update(cache)
+
+    key = jax.random.key(0)
+    return jax.eval_shape(lambda: jk.generate(key, step, TABLE[0, :ROWS], cache, max_tokens=3))
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda c: {"k": jnp.tile(c["k"], 2)}, r"cache\['k'\], float16\[3\], got float16\[6\]"),
+        (lambda c: {"k": c["k"].astype("float32")}, r"cache\['k'\], float16\[3\], got float32"),
+        (lambda c: {**c, "v": c["k"]}, r"structure of cache, but it adds the array cache\['v'\]"),
+        (lambda c: None, r"structure of cache, but it drops the array cache\['k'\]"),
+    ],
+)
+def test_a_cache_that_changes_its_type_is_named(update, message):
+    with pytest.raises(TypeError, match=f"^generate: step must keep .*{message}"):
+        carrying({"k": np.zeros(3, np.float16)}, update)
+
+
+def test_a_python_number_in_the_cache_takes_the_steps_dtype():
+    assert carrying(0, lambda total: total + jnp.float16(1)).cache.dtype == jnp.float16
 
 
 def test_a_traced_length_points_to_budgets():
