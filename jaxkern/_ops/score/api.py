@@ -178,10 +178,11 @@ def linear_cross_entropy(
         total = weights.sum()
         weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
 
+    may_skip = ignore_index is not None or token_weights is not None
     settings: dict[str, Any] = {
         "tokens": tokens,
         "token_weights": weights * factors,
-        "options": _options(op, soft_cap, chunk, may_skip=True),
+        "options": _options(op, soft_cap, chunk, may_skip=may_skip),
         "loss": arguments.check_loss(op, label_smoothing, z_loss),
         "summed_rank": 0 if reduction == "none" else len(batch),
     }

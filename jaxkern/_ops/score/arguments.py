@@ -1,6 +1,5 @@
 """Checks the arguments of scores and losses."""
 
-import operator
 from typing import Any
 
 import jax
@@ -63,9 +62,8 @@ def check_labels(
     ids, is_valid = check_tokens(op, "labels", labels, batch, vocabulary)
     is_ignored = jnp.zeros_like(is_valid)
     if ignore_index is not None:
-        is_ignored = ids == checks.indices(
-            op, "ignore_index", _static_int(op, "ignore_index", ignore_index)
-        )
+        ignored = checks.static_int(op, "ignore_index", ignore_index, allow_bool=False)
+        is_ignored = ids == checks.indices(op, "ignore_index", ignored)
     tokens = jnp.where(is_ignored, SKIPPED, jnp.where(is_valid, ids, -1))
     return tokens, jnp.where(is_ignored | is_valid, jnp.float32(1), jnp.nan)
 
@@ -109,12 +107,6 @@ def check_loss(op: str, label_smoothing: Any, z_loss: Any) -> Loss:
 
 
 def check_chunk(op: str, chunk: Any) -> int | None:
-    if chunk is not None and _static_int(op, "chunk", chunk) < 1:
+    if chunk is not None and checks.static_int(op, "chunk", chunk, allow_bool=False) < 1:
         raise ValueError(f"{op}: chunk must be None or at least 1, got {chunk}")
     return None if chunk is None else int(chunk)
-
-
-def _static_int(op: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{op}: {name} must be a static int or None, got {value!r}")
-    return operator.index(value)

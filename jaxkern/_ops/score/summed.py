@@ -77,8 +77,9 @@ def _gradient_loop(
         per_token["tokens"] = without_weightless(per_token["tokens"], token_weights)
     # Logits that are no larger than the weight can borrow the memory of its final gradient.
     room = weight.shape[-2] if "weight" in wanted else 0
+    layer = Layer(weight, bias)
     (losses, dhidden), dlayer = for_each_chunk(
-        step, grouping, options.chunk, per_token, Layer(weight, bias), may_skip=True, room=room
+        step, grouping, options.chunk, per_token, layer, may_skip=options.may_skip, room=room
     )
     dweights = losses if "token_weights" in wanted else None
     return [_weighted(losses, token_weights).sum(-1), dhidden, dlayer.weight, dlayer.bias, dweights]

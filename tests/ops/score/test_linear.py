@@ -100,6 +100,20 @@ def test_any_number_of_tokens_that_count(rng):
         assert_near(found, exact)
 
 
+def test_with_no_label_to_ignore_the_host_knows_the_number_of_chunks(rng):
+    hidden, weight, labels = layer(rng, (1200,), vocabulary=11, ignored=0)
+    loss = partial(jk.linear_cross_entropy, chunk=512, ignore_index=None, reduction="sum")
+    compiled = jit_calling(
+        "cross_entropy", jax.value_and_grad(loss, (0, 1)), hidden, weight, labels
+    )
+    loops = re.findall(r" while\(.*", compiled.as_text())
+    assert loops and all("known_trip_count" in loop for loop in loops)
+    losses, dlogits = oracle.cross_entropy(f64(hidden) @ weight, labels, np.ones(1200))
+    exact = losses.sum(), oracle.through_layer(hidden, weight, dlogits)[:2]
+    assert_near(compiled(hidden, weight, labels), exact)
+    assert np.isnan(compiled(hidden, weight, np.where(np.arange(1200) == 1100, -100, labels))[0])
+
+
 def optax_loss(hidden, weight, labels):
     logits = (hidden @ weight).astype("float32")
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
