@@ -67,6 +67,7 @@ struct Grid {
   size_t shared_bytes = 0;
   unsigned cluster = 1;           // blocks in a cluster, along x
   bool dependent_launch = false;  // the kernel must call GridDependencyWait
+  bool cooperative = false;       // all blocks are resident at once, and may wait for each other
 };
 
 // With programmatic dependent launch (Hopper and later), a kernel may start before the previous one
@@ -131,6 +132,7 @@ class LaunchConfig {
       Add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }
+    if (grid.cooperative) Add(cudaLaunchAttributeCooperative).cooperative = 1;
   }
   LaunchConfig(const LaunchConfig&) = delete;
 
@@ -143,7 +145,7 @@ class LaunchConfig {
     return attribute.val;
   }
 
-  cudaLaunchAttribute attributes_[2];
+  cudaLaunchAttribute attributes_[3];
   cudaLaunchConfig_t config_;
 };
 

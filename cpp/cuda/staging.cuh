@@ -55,6 +55,21 @@ class StagingBuffer {
     Put(index, LoadPack<N>(from));
   }
 
+  // The same for a pack of 16 bytes that is not read from L2 again, so L2 evicts it first.
+  __device__ void CopyAsyncEvictFirst(int index, const T* from) const {
+    static_assert(sizeof(Word) == 16 && kWords == 1);
+#if __CUDA_ARCH__ >= 800
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    const unsigned to = __cvta_generic_to_shared(At(index, 0));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                 "l"(__cvta_generic_to_global(from)), "l"(policy)
+                 : "memory");
+#else
+    CopyAsync(index, from);
+#endif
+  }
+
   // Copies the first `count` elements of a pack, synchronously. cp.async can copy part of a pack
   // too, but compute-sanitizer then reports a read of the rest.
   __device__ void CopyFirst(int count, int index, const T* from) const {

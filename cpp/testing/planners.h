@@ -58,10 +58,10 @@ inline void ExportPlanners(nanobind::module_ module) {
     const auto fields = [](const std::optional<group_norm::Plan>& plan) -> nb::object {
       if (!plan) return nb::none();
       return nb::make_tuple(plan->threads, plan->channels, plan->slabs, plan->lines, plan->parts,
-                            plan->steps, plan->shared_bytes);
+                            plan->steps, plan->shared_bytes, plan->slabs_at_once);
     };
-    return nb::make_tuple(fields(planner.InClusters()), fields(planner.ForPartials(max_parts)),
-                          fields(planner.ForResults()));
+    return nb::make_tuple(fields(planner.InClusters()), fields(planner.InGrid(max_parts)),
+                          fields(planner.ForPartials(max_parts)), fields(planner.ForResults()));
   });
   module.def(
       "sample", [](const DeviceLimits& limits, int64_t rows, int segments, int64_t static_bytes) {

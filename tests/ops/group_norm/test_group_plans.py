@@ -23,11 +23,12 @@ class Plan(NamedTuple):
     parts: int
     steps: int
     shared_bytes: int
+    slabs_at_once: int
 
 
-def plans(gpu, *call):
-    """For clusters, for the partials and for the results."""
-    found = _cpu.planners.group_norm(_cpu.planners.DeviceLimits(*gpu), *call, MAX_PARTS)
+def plans(gpu, *call, max_parts=MAX_PARTS):
+    """For clusters, for the whole grid, for the partials and for the results."""
+    found = _cpu.planners.group_norm(_cpu.planners.DeviceLimits(*gpu), *call, max_parts)
     return [plan and Plan(*plan) for plan in found]
 
 
@@ -46,15 +47,19 @@ def test_plans_can_run_and_cover_the_array(gpu):
         if (channels if last else positions) % pack:
             continue
         call = samples, positions, channels, groups, last, pack, element, inputs
-        clusters, partials, results = plans(gpu, *call)
+        clusters, grid, partials, results = plans(gpu, *call)
         assert partials.parts <= MAX_PARTS
         assert not clusters or (clusters.channels % size == 0 and clusters.parts <= gpu[4])
-        for plan in filter(None, [clusters, partials, results]):
+        if grid:
+            assert grid.channels % size == 0 and 2 * grid.parts <= MAX_PARTS
+            assert grid.slabs_at_once * grid.parts <= gpu[0]
+        for plan in filter(None, [clusters, grid, partials, results]):
             across = plan.channels // pack if last else plan.channels
             assert plan.channels * plan.slabs >= channels
             assert plan.lines * plan.steps * plan.parts >= (positions if last else positions / pack)
-            assert max(across * plan.lines, plan.channels) <= plan.threads <= 384
-            assert plan.threads % 32 == 0 and plan.shared_bytes < gpu[1]
+            assert max(across * plan.lines, plan.channels) <= plan.threads
+            assert plan.threads <= (512 if plan is grid else 384)
+            assert plan.threads % 32 == 0 and plan.shared_bytes <= gpu[1]
             assert across <= 32 and plan.lines >= pack if last else plan.lines.bit_count() == 1
 
 
@@ -63,8 +68,9 @@ def test_an_h100_reads_many_small_images_once():
         assert plans(H100, 64, 64 * 64, 512, 32, last, 8, 2, inputs)[0]
 
 
-def test_one_large_image_fills_the_gpu():
-    limits = _cpu.planners.DeviceLimits(*H100)
-    clusters, *others = _cpu.planners.group_norm(limits, 1, 512 * 512, 128, 32, True, 8, 2, 1, 528)
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_one_large_image_fills_the_gpu(inputs):
+    clusters, grid, *others = plans(H100, 1, 512 * 512, 128, 32, True, 8, 2, inputs, max_parts=528)
     assert clusters is None
-    assert all(Plan(*plan).parts >= H100[0] for plan in others)
+    assert (grid.channels, grid.slabs_at_once, grid.parts) == (64, 1, 128)
+    assert all(plan.parts >= H100[0] for plan in others)

@@ -6,6 +6,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <ranges>
 
 #include "cuda/limits.h"
 #include "ops/group_norm/group_norm.h"
@@ -14,6 +15,7 @@ namespace jaxkern::group_norm {
 
 constexpr int kMaxThreads = 384;  // two such blocks leave a thread 80 registers
 constexpr int kUsualThreads = 256;
+constexpr int kGridThreads = 512;  // in the cooperative kernel's one block on each multiprocessor
 constexpr int kPacksInFlight = 8;  // for each thread, in the kernels that read a tile only once
 
 // What a kernel's template arguments mean for its plan.
@@ -37,6 +39,7 @@ struct Plan {
   int staged_steps;    // that shared memory holds
   int64_t step_bytes;  // from a thread's pack to its next
   size_t shared_bytes;
+  int slabs_at_once;  // in a round of the cooperative kernel
 
   int64_t Tiles(const GroupNormShape& shape) const { return shape.samples * slabs * parts; }
 };
@@ -78,6 +81,45 @@ class Planner {
     return plan;
   }
 
+  // For the cooperative kernel, which takes a few slabs of whole groups in each round. There is
+  // none if reading the inputs twice is as quick.
+  std::optional<Plan> InGrid(int64_t max_parts) const {
+    const Footprint& f = footprint_;
+    const int64_t channels = SlabOfWholeLines();
+    const int64_t most_parts = max_parts / 2;  // half of the workspace is for the groups' partials
+    if (!limits_.has_tma || channels > MostChannels() || most_parts == 0) return std::nullopt;
+
+    // L2 alone holds a small array. Of a very large slab, too little would stay on the chip.
+    const int64_t channel_bytes = shape_.positions * f.element_bytes * f.inputs;
+    const int64_t all_shared_bytes = limits_.multiprocessors * limits_.shared_bytes_per_block;
+    if (shape_.samples * shape_.channels * channel_bytes < all_shared_bytes) return std::nullopt;
+    if (2 * channels * channel_bytes > 5 * all_shared_bytes) return std::nullopt;
+
+    Plan plan = Block(channels, length_, kGridThreads);
+    Stage(plan, 0, plan.rows + 1);
+    const int room = (limits_.shared_bytes_per_block - int64_t(plan.shared_bytes)) /
+                     (plan.threads * f.pack_size * f.element_bytes * f.inputs);
+    if (room < kPacksInFlight / f.inputs) return std::nullopt;
+
+    const int64_t slabs = shape_.samples * plan.slabs;
+    const auto parts = [&](int at_once) {
+      return std::min<int64_t>(limits_.multiprocessors / at_once, most_parts);
+    };
+    // In steps, as fitted on an H100. One that is read again costs a third more, and as much again
+    // once L2 is likely to have lost it. The barrier takes about as long as eight packs.
+    const auto time = [&](int at_once) {
+      const int64_t steps = CeilDiv(length_, plan.lines * parts(at_once));
+      const auto past = [&](int held) { return std::max<int64_t>(steps - held, 0) / 3.0; };
+      return CeilDiv(slabs, at_once) * (steps + past(room) + past(room * 3 / 2) + 8 / f.inputs);
+    };
+    const int most_at_once = std::min<int64_t>(slabs, limits_.multiprocessors);
+    plan.slabs_at_once = std::ranges::min(std::views::iota(1, most_at_once + 1), {}, time);
+    Divide(plan, parts(plan.slabs_at_once));
+    if (4 * plan.slabs_at_once * plan.parts < 3 * limits_.multiprocessors) return std::nullopt;
+    Stage(plan, room, plan.rows + 1);
+    return plan;
+  }
+
   // For the kernel that leaves each tile's partials in the workspace. Two blocks on each
   // multiprocessor keep the memory busy, and leave room for the next kernels to start early.
   Plan ForPartials(int64_t max_parts) const {
@@ -103,6 +145,7 @@ class Planner {
 
  private:
   static constexpr int kSectorBytes = 32;
+  static constexpr int kLineBytes = 128;
 
   // With channels last a warp spans the slab. With channels first two threads share each channel.
   int MostChannels() const {
@@ -122,6 +165,19 @@ class Planner {
         std::lcm(shape_.group_channels, shape_.channels_last ? footprint_.pack_size : 1);
     while (2 * channels <= widest && is_narrow(channels)) channels *= 2;
     return channels;
+  }
+
+  // The fewest channels, in whole groups, that fill a cache line. Narrower slabs waste bandwidth,
+  // because the rest of each line is read in another round.
+  int64_t SlabOfWholeLines() const {
+    if (!shape_.channels_last) return shape_.group_channels;
+    const auto is_narrow = [&](int64_t channels) {
+      const int64_t bytes = channels * footprint_.element_bytes;
+      return bytes < kLineBytes || (bytes % kSectorBytes != 0 && 2 * channels <= MostChannels());
+    };
+    int64_t channels = std::lcm(shape_.group_channels, footprint_.pack_size);
+    while (channels < shape_.channels && is_narrow(channels)) channels *= 2;
+    return std::min(channels, shape_.channels);
   }
 
   // A thread's fixed work is that of several steps. So where blocks are many, they are made small

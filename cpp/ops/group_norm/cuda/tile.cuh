@@ -4,8 +4,8 @@
 #include <array>
 
 #include "cuda/staging.cuh"
-#include "cuda/warp.cuh"
 #include "ffi/exp.h"
+#include "ops/group_norm/cuda/merge.cuh"
 #include "ops/group_norm/cuda/plan.h"
 #include "ops/group_norm/directions.h"
 
@@ -15,46 +15,13 @@ namespace jaxkern::group_norm {
 __device__ __forceinline__ float Sigmoid(float z) { return QuickReciprocal(1 + Exp<true>(-z)); }
 __device__ __forceinline__ double Sigmoid(double z) { return 1 / (1 + exp(-z)); }
 
-// Merges each of the lanes `first`, 2 * `first`, ... places up into this one, as far as `span`.
-template <typename Partial, size_t N>
-__device__ __forceinline__ void MergeLanes(std::array<Partial, N>& partials, int first, int span) {
-#pragma unroll 1
-  for (int distance = first; distance < span; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      auto words = BitCast<std::array<uint32_t, sizeof(Partial) / 4>>(partials[i]);
-#pragma unroll
-      for (uint32_t& word : words) word = __shfl_down_sync(kFullWarp, word, distance);
-      const Partial merged = partials[i].Merge(BitCast<Partial>(words));
-      if (Lane() + distance < kWarpSize) partials[i] = merged;
-    }
-  }
-}
+// How much of a tile stays in shared memory from Reduce to Map. The rest passes through a ring.
+enum class Keeps { kNothing, kWhatFits, kAll };
 
-// The first of every `team` neighbours gets their total. `team` is a power of two.
-template <typename Partial>
-__device__ __forceinline__ Partial MergeTeam(const Partial& partial, int team) {
-  std::array<Partial, 1> alone{partial};
-  MergeLanes(alone, 1, team);
-  return alone[0];
-}
-
-// Merges partials[first], partials[first + stride], ... up to `end`.
-template <typename Partial>
-__device__ __forceinline__ Partial MergeEvery(const Partial* partials, int first, int stride,
-                                              int end) {
-  Partial total{};
-#pragma unroll 4
-  for (int i = first; i < end; i += stride) total = total.Merge(partials[i]);
-  return total;
-}
-
-// With kKeeps, the whole tile stays in shared memory. Otherwise it passes through a ring.
-//
 // Each channel of the slab has an owner among the first threads, which loads its parameters and
 // gets its total. Arrays in shared memory are indexed by owner, in an order that spares the other
 // threads bank conflicts.
-template <typename Direction, typename T, int N, bool kKeeps>
+template <typename Direction, typename T, int N, Keeps kKeeps>
 class Tile {
  public:
   using A = typename Direction::Value;
@@ -66,6 +33,7 @@ class Tile {
                   char* shared)
       : direction_(direction),
         plan_(plan),
+        kept_(kKeeps == Keeps::kWhatFits ? max(plan.staged_steps - kDepth, 0) : 0),
         x_(&shared, plan.staged_steps, threadIdx.x, plan.threads),
         dy_(&shared, Direction::kIsBackward ? plan.staged_steps : 0, threadIdx.x, plan.threads),
         summaries_(reinterpret_cast<Summary*>(shared)),
@@ -116,6 +84,12 @@ class Tile {
   // Its group in [samples, groups]. A thread that owns none gets the sample's first.
   __device__ int64_t OwnedGroupIndex() const { return sample_ * direction_.shape.groups + group_; }
 
+  // The slab's first group in [samples, groups], if it holds whole groups.
+  __device__ int64_t FirstGroupIndex() const {
+    const GroupNormShape& shape = direction_.shape;
+    return sample_ * shape.groups + unsigned(first_channel_) / unsigned(shape.group_channels);
+  }
+
   // The slab's first channel of the owned one's group, if the slab holds whole groups.
   __device__ int OwnedGroupBegin() const {
     return IsOwner() ? group_ * int(direction_.shape.group_channels) - int(first_channel_) : 0;
@@ -161,34 +135,79 @@ class Tile {
   __device__ void Map(const Coefficients<A>& owned) {
     const auto channels = Distribute(owned);
     char* to = static_cast<char*>(direction_.results()) + start_ * sizeof(T);
-    ForEachStep<!kKeeps>([&](auto silu, int, const Values& x, const Values& dy) {
+    const auto store = [&](auto silu, int, const Values& x, const Values& dy) {
       Values results;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const A sigmoid = Sigmoid(channels[i].Z(x[i]));
         results[i] = Direction::template Result<silu>(channels[i], x[i], dy[i], sigmoid);
       }
-      StorePack(reinterpret_cast<T*>(to), Narrow<T>(results));
-      to += plan_.step_bytes;
-    });
+      if constexpr (kKeeps == Keeps::kWhatFits) {
+        // Evicted first, so that the results do not displace the steps that are to be read again.
+        __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(Narrow<T>(results)));
+        to -= plan_.step_bytes;
+      } else {
+        StorePack(reinterpret_cast<T*>(to), Narrow<T>(results));
+        to += plan_.step_bytes;
+      }
+    };
+    if constexpr (kKeeps == Keeps::kWhatFits) {
+      to += (steps_ - 1) * plan_.step_bytes;
+      ForEachStepBackwards(store);
+    } else {
+      ForEachStep<kKeeps == Keeps::kNothing>(store);
+    }
+  }
+
+  // Brings to L2 the first steps of this block's tile in a later slab.
+  __device__ void Prefetch(unsigned slab) const {
+    const GroupNormShape& shape = direction_.shape;
+    const int64_t sample = slab / unsigned(plan_.slabs);
+    const int64_t first_channel = (slab - sample * plan_.slabs) * plan_.channels;
+    if (first_channel + (shape.channels_last ? column_ * N : column_) >= shape.channels) return;
+    const int64_t start =
+        start_ + (sample - sample_) * shape.channels * shape.positions +
+        (first_channel - first_channel_) * (shape.channels_last ? 1 : shape.positions);
+    int64_t byte = start * sizeof(T);
+#pragma unroll 1
+    for (int step = 0; step < min(kDepth, steps_); ++step, byte += plan_.step_bytes) {
+      PrefetchToL2(At(direction_.x, byte));
+      if constexpr (Direction::kIsBackward) PrefetchToL2(At(direction_.dy, byte));
+    }
   }
 
  private:
   using Values = Pack<A, N>;
   // How many steps are loading at once.
-  static constexpr int kDepth = kPacksInFlight / (Direction::kIsBackward && !kKeeps ? 2 : 1);
+  static constexpr int kDepth =
+      kPacksInFlight / (Direction::kIsBackward && kKeeps != Keeps::kAll ? 2 : 1);
 
-  __device__ static int Slot(int step) { return kKeeps ? step : step & (kDepth - 1); }
+  __device__ static const T* At(const void* array, int64_t byte) {
+    return reinterpret_cast<const T*>(static_cast<const char*>(array) + byte);
+  }
+
+  // The first `kept` steps have slots of their own, and the others share the ring's. As a member
+  // that is not static, this makes nvcc 13.0 spill registers.
+  __device__ static int Slot(int step, int kept) {
+    if (kKeeps == Keeps::kAll || (kKeeps == Keeps::kWhatFits && step < kept)) return step;
+    return kept + ((step - kept) & (kDepth - 1));
+  }
+
+  // A tile that keeps what fits leaves L2 to the steps that it will read again.
+  __device__ void Copy(int step, int64_t byte, [[maybe_unused]] bool is_read_again) const {
+    const auto copy = [&](const StagingBuffer<T, N>& buffer, const void* array) {
+      if constexpr (kKeeps == Keeps::kWhatFits) {
+        if (!is_read_again) return buffer.CopyAsyncEvictFirst(Slot(step, kept_), At(array, byte));
+      }
+      buffer.CopyAsync(Slot(step, kept_), At(array, byte));
+    };
+    copy(x_, direction_.x);
+    if constexpr (Direction::kIsBackward) copy(dy_, direction_.dy);
+  }
 
   // Steps are fetched in order.
   __device__ void Fetch(int step) {
-    const auto next = [&](const void* array) {
-      return reinterpret_cast<const T*>(static_cast<const char*>(array) + next_byte_);
-    };
-    if (step < steps_) {
-      x_.CopyAsync(Slot(step), next(direction_.x));
-      if constexpr (Direction::kIsBackward) dy_.CopyAsync(Slot(step), next(direction_.dy));
-    }
+    if (step < steps_) Copy(step, next_byte_, kept_ <= step && step + kDepth < steps_);
     next_byte_ += plan_.step_bytes;
     __pipeline_commit();
   }
@@ -200,9 +219,27 @@ class Tile {
 #pragma unroll 1
       for (int step = 0; step < steps_; ++step) {
         if constexpr (kFetches) __pipeline_wait_prior(kDepth - 1);
-        const Values x = Widen(x_[Slot(step)]);
-        body(silu, step, x, Direction::kIsBackward ? Widen(dy_[Slot(step)]) : x);
+        const Values x = Widen(x_[Slot(step, kept_)]);
+        body(silu, step, x, Direction::kIsBackward ? Widen(dy_[Slot(step, kept_)]) : x);
         if constexpr (kFetches) Fetch(step + kDepth);
+      }
+    });
+  }
+
+  // Calls body(silu, step, x, dy) after Reduce. The ring still holds the last steps, and those that
+  // it lost most recently are the likeliest to be in L2.
+  template <typename F>
+  __device__ __forceinline__ void ForEachStepBackwards(const F& body) {
+    VisitActivation(direction_.silu, [&](auto silu) {
+      int64_t byte = start_ * sizeof(T) + steps_ * plan_.step_bytes;
+#pragma unroll 1
+      for (int step = steps_ - 1; step >= 0; --step) {
+        byte -= plan_.step_bytes;
+        __pipeline_wait_prior(kDepth - 1);
+        const Values x = Widen(x_[Slot(step, kept_)]);
+        body(silu, step, x, Direction::kIsBackward ? Widen(dy_[Slot(step, kept_)]) : x);
+        if (step - kDepth >= kept_) Copy(step - kDepth, byte - kDepth * plan_.step_bytes, false);
+        __pipeline_commit();
       }
     });
   }
@@ -244,6 +281,7 @@ class Tile {
 
   const Direction& direction_;
   const Plan& plan_;
+  const int kept_;  // steps, beside those in the ring
   const StagingBuffer<T, N> x_, dy_;
   Summary* const summaries_;
   Coefficients<A>* const coefficients_;
@@ -258,5 +296,13 @@ class Tile {
   int64_t start_;      // the thread's first element
   int64_t next_byte_;  // of the inputs, to fetch
 };
+
+template <typename Direction, typename T, int N>
+Planner PlannerFor(const DeviceLimits& limits, const Direction& direction) {
+  return {limits,
+          direction.shape,
+          {N, sizeof(T), Direction::kIsBackward ? 2 : 1, sizeof(typename Direction::Value),
+           sizeof(typename Direction::Partial)}};
+}
 
 }  // namespace jaxkern::group_norm
