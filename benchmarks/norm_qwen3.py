@@ -51,23 +51,38 @@ def _plain(rotate: Callable[..., jax.Array], cross_entropy: Callable[..., jax.Ar
     return Ops(baselines.rms_norm, baselines.add_rms_norm, rope, plain_losses.whole(cross_entropy))
 
 
+# The plain losses ignore no label either.
+_LINEAR_CROSS_ENTROPY = functools.partial(jk.linear_cross_entropy, ignore_index=None)
 _TUNED = _plain(norm_rope.by_reversal, plain_losses.tuned_cross_entropy)
 OPS = {
-    "jaxkern": Ops(jk.rms_norm, jk.add_rms_norm, jk.rms_norm_rope, jk.linear_cross_entropy),
+    "jaxkern": Ops(jk.rms_norm, jk.add_rms_norm, jk.rms_norm_rope, _LINEAR_CROSS_ENTROPY),
     "usual JAX": _plain(norm_rope.by_halves, plain_losses.cross_entropy),
     "tuned JAX": Ops(*map(_recomputing, _TUNED[:3]), _TUNED.linear_cross_entropy),
 }
 
 
+def _is_product(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Matrix products and cuDNN's attention."""
+    return primitive.name.startswith("dot_")
+
+
+# What the backward pass keeps of a layer. It computes the rest again.
+CHECKPOINTS: dict[str, Callable[..., Any]] = {
+    "everything": lambda layer: layer,
+    "products": functools.partial(jax.checkpoint, policy=_is_product),
+    "inputs": jax.checkpoint,
+}
+
+
 class Program(NamedTuple):
     ops: str
-    checkpoints_layers: bool = False
-
-    def __str__(self) -> str:
-        return self.ops + ", each layer checkpointed" * self.checkpoints_layers
+    keeps: str = "everything"
 
 
-PROGRAMS = [*map(Program, OPS), Program("jaxkern", True), Program("tuned JAX", True)]
+PROGRAMS = [
+    Program("usual JAX"),
+    *(Program(ops, keeps) for keeps in CHECKPOINTS for ops in ("tuned JAX", "jaxkern")),
+]
 
 # Both sides are about 4% faster with one cuBLAS call for each matrix product.
 _GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
@@ -127,7 +142,7 @@ def loss(config: Config, program: Program, weights: dict[str, Any], tokens: jax.
         return ops.add_rms_norm(x, stream, next_norm)
 
     # Under jit, the block is traced once for all the layers.
-    apply = jax.jit(jax.checkpoint(block) if program.checkpoints_layers else block, inline=True)
+    apply = jax.jit(CHECKPOINTS[program.keeps](block), inline=True)
     norms = [*(layer["attention_norm"] for layer in weights["layers"]), weights["norm"]]
     stream = weights["embedding"][tokens[:, :-1]]
     x = ops.rms_norm(stream, norms[0])
@@ -183,14 +198,14 @@ def compare(config: Config, compiled: dict[Program, Any], *args: Any, turns: int
     times = dict(zip(compiled, np.median(seconds, 0), strict=True))
     table = Table(
         f"The loss and its gradient, {config}",
-        *("program", "loss", "ms", "peak GB"),
+        *("program", "keeps", "loss", "ms", "peak GB"),
         *("jaxkern's speed-up", "jaxkern's share of the memory"),
     )
     for program, each in compiled.items():
         ours, peak = program._replace(ops="jaxkern"), peak_bytes(each)
         ratios = times[program] / times[ours], peak_bytes(compiled[ours]) / peak
         figures = f"{each(*args)[0]:.3f}", 1e3 * times[program], peak / 1e9
-        table.row(str(program), *figures, *(f"{ratio:.3f}" for ratio in ratios))
+        table.row(*program, *figures, *(f"{ratio:.3f}" for ratio in ratios))
 
 
 def profile(compiled: dict[Program, Any], *args: Any) -> None:
