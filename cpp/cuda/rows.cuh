@@ -45,8 +45,11 @@ class RowSlice {
     return k < kPacks ? k * Stride() < packs_left_ : has_remainder_;
   }
 
+  // How many of the `count` packs from this thread's first on are in the row.
+  __device__ int PacksWithin(int count) const { return min(max(packs_left_, 0), count); }
+
   // In a warp's first lane, how many packs the warp's chunk has.
-  __device__ int ChunkPacks() const { return min(max(packs_left_, 0), kPacks * kWarpSize); }
+  __device__ int ChunkPacks() const { return PacksWithin(kPacks * kWarpSize); }
 
   // Where pack k is in a single row, such as a weight, and in an array of rows.
   template <typename T>

@@ -124,6 +124,18 @@ def test_backward_wide_rows(rng, shape, return_sum, in_clusters):
         launches.assert_has("DifferentiateColumns<.*, 1>")
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_pipelines(rng, dtype):
+    with recording() as launches:
+        check_gradients(rng, (35, 41_001), (dtype, None, dtype, dtype), True, return_sum=False)
+        x, weight = normal(rng, (35, 41_001), dtype), normal(rng, 41_001, "float32")
+        y = run("norm", jk.layer_norm, x, weight)
+        assert_norm(y, x, weight, None, True, out_dtype=dtype)
+    if launches.compiled_for_hopper:
+        kernels = "pipeline::Normalise<.*>", "pipeline::Differentiate<.*>"
+        launches.assert_has(*kernels, in_clusters=True)
+
+
 @pytest.mark.parametrize("word_bytes", [1, 2, 4, 8, 16])
 def test_copies(rng, word_bytes):
     hidden, embeddings = normal(rng, (2, 2, 9, 3 * word_bytes), "int8", scale=20)

@@ -59,7 +59,8 @@ void LaunchAddParts(Stream stream, const ParameterGradients& gradients, int64_t 
 }
 
 void LaunchOnCuda(Stream stream, const NormBackwardParams& params) {
-  int64_t parts = TryLaunchRows(stream, params);
+  int64_t parts = TryLaunchPipeline(stream, params);
+  if (parts == 0) parts = TryLaunchRows(stream, params);
   if (parts == 0) parts = LaunchColumns(stream, params);
   LaunchAddParts(stream, params.gradients, parts, params.shape.width, params.sum_type,
                  params.options.out_scale);

@@ -11,6 +11,9 @@ namespace jaxkern {
 // Each of these writes dx and dresidual, and leaves the parameters' sums in the workspace, not yet
 // multiplied by out_scale. It returns how many parts of each group it used.
 
+// 0, with nothing launched, unless the rows are wide and of 16-bit floats, with the usual options.
+int64_t TryLaunchPipeline(Stream stream, const NormBackwardParams& params);
+
 // 0, with nothing launched, if the rows are not contiguous and aligned or do not fit on chip.
 int64_t TryLaunchRows(Stream stream, const NormBackwardParams& params);
 

@@ -20,7 +20,8 @@ bool SuitsRowKernels(const NormParams& params) {
 
 void LaunchOnCuda(Stream stream, const NormParams& params) {
   const bool launched = SuitsRowKernels(params) &&
-                        ((PrefersWideRows(RowsOf(params)) && TryLaunchWideRows(stream, params)) ||
+                        (TryLaunchPipeline(stream, params) ||
+                         (PrefersWideRows(RowsOf(params)) && TryLaunchWideRows(stream, params)) ||
                          TryLaunchFewRows(stream, params) || TryLaunchRows(stream, params) ||
                          TryLaunchWideRows(stream, params));
   if (!launched) LaunchColumns(stream, params);

@@ -22,6 +22,7 @@ inline ForwardRows RowsOf(const NormParams& params) {
 
 // These take contiguous rows in aligned buffers. They return false, with nothing launched, for
 // a call that they do not serve.
+bool TryLaunchPipeline(Stream stream, const NormParams& params);
 bool TryLaunchFewRows(Stream stream, const NormParams& params);
 bool TryLaunchRows(Stream stream, const NormParams& params);
 bool TryLaunchWideRows(Stream stream, const NormParams& params);

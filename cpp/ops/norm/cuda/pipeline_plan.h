@@ -1,0 +1,84 @@
+// The launch plan of forward_pipeline.cu and backward_pipeline.cu.
+#pragma once
+
+#include <optional>
+
+#include "cuda/row_plan.h"
+#include "ops/norm/cuda/occupancy.h"
+
+namespace jaxkern {
+
+struct PipelinePlan {
+  // A thread keeps two floats for each of its columns, which take 80 of its 168 registers.
+  static constexpr int kMaxThreads = 384;
+  static constexpr int kPackSize = 8;
+  static constexpr int kPacks = 5;                                     // that a thread holds
+  static constexpr int kWarpColumns = kWarpSize * kPacks * kPackSize;  // a warp's chunk of a row
+
+  int lanes;
+  int cluster;  // any size from 2 up
+  int64_t shared_bytes;
+};
+
+// What a pass keeps in shared memory.
+struct PipelineMemory {
+  int stages;
+  int arrays;  // of 16-bit floats, in each stage
+  bool has_gains;
+
+  // Besides those, a warp has an mbarrier for each stage, and two sets of two sums in each block.
+  int64_t Bytes(int warps, int cluster) const {
+    const int column_bytes = 2 * stages * arrays + 4 * has_gains;
+    return warps * (PipelinePlan::kWarpColumns * column_bytes + 8 * stages + 16 * cluster);
+  }
+};
+
+constexpr PipelineMemory kForwardPipeline{.stages = 4, .arrays = 1, .has_gains = false};
+constexpr PipelineMemory kBackwardPipeline{.stages = 2, .arrays = 2, .has_gains = true};
+
+// These three tell where a pipeline is quicker than the general kernels, as measured on an H100.
+// Those do well on aligned rows that nearly fill a cluster whose size is a power of two.
+inline bool SuitsPipelines(int64_t width) {
+  if (width % PipelinePlan::kPackSize != 0) return width > 16384;
+  return width > 32768 && (width <= 122880 || width > 131072);
+}
+
+inline bool PrefersBackwardPipeline(int64_t width) {
+  const bool is_ragged = width % PipelinePlan::kPackSize != 0;
+  return SuitsPipelines(width) && (is_ragged || width <= 40960 || width > 61440);
+}
+
+// With few rows, filling the pipeline costs more than it saves. Nor does it gain on ragged rows
+// that leave each multiprocessor only one block of seven or eight warps.
+inline bool PrefersForwardPipeline(int64_t rows, int64_t width) {
+  if (!SuitsPipelines(width)) return false;
+  if (width <= 40960) return rows * width >= 1 << 24;
+  if (width % PipelinePlan::kPackSize == 0) return rows >= 128;
+  return rows >= 32 && (width <= 122880 || width > 163840);
+}
+
+// The cluster size with which most rows are at work at once, and of equals the one that spreads
+// them widest. None if a row does not fit on chip.
+inline std::optional<PipelinePlan> PlanPipeline(const DeviceLimits& limits, int64_t width,
+                                                const PipelineMemory& memory) {
+  constexpr int kMinWarps = 4, kMaxWarps = PipelinePlan::kMaxThreads / kWarpSize;
+  // RowSplit leaves the last whole pack to the remainder.
+  const int64_t columns = (width / PipelinePlan::kPackSize - 1) * PipelinePlan::kPackSize;
+  std::optional<PipelinePlan> best;
+  double best_score = 0;
+  for (int cluster = 2; cluster <= limits.max_cluster; ++cluster) {
+    const int64_t warps = CeilDiv(columns, cluster * PipelinePlan::kWarpColumns);
+    if (warps < kMinWarps || warps > kMaxWarps) continue;
+    const PipelinePlan plan{int(warps) * kWarpSize, cluster, memory.Bytes(warps, cluster)};
+    const int blocks =
+        BlocksOnMultiprocessor(limits, plan.lanes, plan.shared_bytes, PipelinePlan::kMaxThreads);
+    // A cluster lies within one GPC, which has about as many multiprocessors as the largest
+    // cluster.
+    const int rows = blocks * limits.max_cluster / cluster;
+    const double score = rows * (cluster > kPortableCluster ? 0.9 : 1);
+    if (rows > 0 && score >= best_score) best = plan, best_score = score;
+  }
+  return best;
+}
+
+}  // namespace jaxkern
