@@ -177,6 +177,20 @@ def test_samplers(rng, dtype, size, settings, kernel):
         assert tokens.tolist() == [7, size - 1]
 
 
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_penalized_blocks_on_a_multiprocessor(rng, blocks):
+    rows = 3 + (blocks - 1) * multiprocessors()
+    ids = rng.integers(0, 5001, (rows, 1), np.int32)
+    bias = ids, np.full(ids.shape, 60, np.float32)
+
+    def sample(key, logits, bias):
+        return jk.sample(key, logits, top_k=5, logit_bias=bias)
+
+    with launching(f"SampleInClusters<PenalizedReader<float>, {blocks}, Untraced>"):
+        tokens = run("sample", sample, jax.random.key(0), normal(rng, (rows, 5001)), bias)
+        assert tokens.tolist() == ids[:, 0].tolist()
+
+
 @pytest.mark.parametrize(
     "kind, top_k, path",
     [
@@ -200,10 +214,10 @@ def test_each_way_to_a_cut(rng, size, kind, top_k, path):
         launches.assert_has(kernel, in_clusters=size > 5001 and launches.compiled_for_hopper)
         return result
 
-    untraced = log_probs("SampleInClusters<RowReader<float>, Untraced>")
+    untraced = log_probs("SampleInClusters<RowReader<float>, 2, Untraced>")
     assert_distribution(untraced, logits, top_k=top_k, top_p=0.9)
     with tracing_sampler() as steps:
-        traced = log_probs("SampleInClusters<RowReader<float>, Traced>")
+        traced = log_probs("SampleInClusters<RowReader<float>, 2, Traced>")
     assert ", ".join(steps) == path, f"the sampler took {steps}"
     assert_distribution(traced, logits, top_k=top_k, top_p=0.9)
 

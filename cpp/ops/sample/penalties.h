@@ -51,19 +51,23 @@ struct RowPenalties {
   JAXKERN_HD void Apply(uint32_t marks, int first, float* logits) const {
     for (uint32_t seen = (marks | marks >> 1) & kLowBitOfEachMark; seen; seen &= seen - 1) {
       const uint32_t bit = LowestBit(seen), index = bit / kMarkBits;
-      logits[index] = Penalize(logits[index], static_cast<Mark>(marks >> bit & 3), first + index);
+      const Mark mark = static_cast<Mark>(marks >> bit & 3);
+      logits[index] = Penalize(logits[index], mark, NeedsCount(mark) ? counts[first + index] : 1);
     }
   }
 
- private:
-  // A zero comes back with no sign, for KeyOf.
-  JAXKERN_HD float Penalize(float logit, Mark mark, int token) const {
-    const float count = mark == Mark::kOutputRepeatedly && frequency != 0 ? counts[token] : 1;
+  JAXKERN_HD bool NeedsCount(Mark mark) const {
+    return mark == Mark::kOutputRepeatedly && frequency != 0;
+  }
+
+  // For a token that was seen. A zero comes back with no sign, for KeyOf.
+  JAXKERN_HD float Penalize(float logit, Mark mark, float count) const {
     logit = logit > 0 ? Divide(logit) : logit * repetition;
     if (mark != Mark::kOnlyInPrompt) logit = fmaf(-frequency, count, logit) - presence;
     return logit == 0 ? 0 : logit;
   }
 
+ private:
   // Markstein's correction gives what `/` would, so that a quotient ties with an equal logit. On
   // the GPU `/` is a subroutine, for which the sampler has no registers to spare.
   JAXKERN_HD float Divide(float logit) const {
@@ -86,8 +90,13 @@ struct Penalties {
   const int32_t* counts;  // [rows, vocabulary]
 
   JAXKERN_HD RowPenalties Row(int64_t row, int vocabulary) const {
-    const float divisor = repetition.At(row, 1);
-    return {divisor, 1 / divisor, frequency.At(row, 0), presence.At(row, 0),
+    return Row(row, vocabulary, repetition.At(row, 1), frequency.At(row, 0), presence.At(row, 0));
+  }
+
+  // The same, for a caller that has loaded the row's three values.
+  JAXKERN_HD RowPenalties Row(int64_t row, int vocabulary, float divisor, float per_output,
+                              float if_output) const {
+    return {divisor, 1 / divisor, per_output, if_output,
             counts ? counts + row * vocabulary : nullptr};
   }
 

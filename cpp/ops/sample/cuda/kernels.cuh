@@ -21,7 +21,7 @@ __device__ inline SegmentSummary* WorkspaceOf(const SampleParams& params, int64_
 // With no filter, one pass over the logits is enough. It is spread over the whole device, and a
 // second kernel draws from the summaries. That is quicker than one cluster, even for a lone row.
 template <typename Reader, bool kGreedy>
-__global__ void __launch_bounds__(Reader::kWarps* kWarpSize)
+__global__ void __maxnreg__(Reader::kMaxRegisters)
     SummariseSegments(const __grid_constant__ SampleParams params) {
   // DrawFromSummaries always follows. It reads the operands before its own wait, which is safe
   // because it cannot start until this kernel has waited for them.
@@ -30,13 +30,11 @@ __global__ void __launch_bounds__(Reader::kWarps* kWarpSize)
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * Reader::kWarps + Warp();
   if (row >= params.rows) return;
-  const Reader reader(params, row);
-  if (segment >= params.Segments()) return;
   // Both loads are under way before the first is used.
   const float temperature = kGreedy ? 0 : params.temperature.At(row, 1);
-  const LaneLogits logits = reader.Segment(segment);
+  const LaneLogits logits = Reader::OnlySegment(params, row, segment);
   const SegmentSummary summary = logits.Summarise(Settings::Of(temperature, 0, 1, 0), segment);
-  if (Lane() == 0) WorkspaceOf(params, row)[segment] = summary;
+  if (Lane() == 0 && segment < params.Segments()) WorkspaceOf(params, row)[segment] = summary;
 }
 
 template <typename Reader, bool kGreedy, int kRun>
@@ -93,8 +91,9 @@ __device__ __forceinline__ void SampleRow(ClusterRow<Reader>& row, uint32_t rand
   if (leads) row.Draw(row.OwnRun(), cut, random);
 }
 
-template <typename Reader, typename Trace>
-__global__ void __launch_bounds__(kSampleThreads, 2)
+// A multiprocessor has registers for kBlocks.
+template <typename Reader, int kBlocks, typename Trace>
+__global__ void __launch_bounds__(kSampleThreads, kBlocks)
     SampleInClusters(const __grid_constant__ SampleParams params, SharedLayout layout) {
   extern __shared__ __align__(16) char shared[];
   GridDependencyWait();
@@ -137,7 +136,10 @@ void LaunchUnfiltered(Stream stream, const SampleParams& params) {
 
 template <typename Reader, typename Trace>
 void LaunchClusters(Stream stream, const SampleParams& params) {
-  const auto kernel = SampleInClusters<Reader, Trace>;
+  auto kernel = SampleInClusters<Reader, 2, Trace>;
+  if constexpr (Reader::kSpillsInClusters) {
+    if (params.rows <= MultiprocessorCount()) kernel = SampleInClusters<Reader, 1, Trace>;
+  }
   constexpr int kReaderBytes = kSampleWarps * Reader::kSharedBytesPerWarp;
   const int64_t static_bytes = AttributesOf(kernel).sharedSizeBytes + kReaderBytes;
   DeviceLimits limits = LimitsFor(kernel);

@@ -11,12 +11,10 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int64_t row = RowIndex();
   const int segment = blockIdx.x * kSampleWarps + Warp();
   if (row >= params.rows) return;
-  const PenalizedReader<T> reader(params, row);
-  if (segment >= params.Segments()) return;
+  const LaneLogits logits = PenalizedReader<T>::OnlySegment(params, row, segment);
   float* const result = params.result + row * params.vocabulary;
   const bool is_packed =
       reinterpret_cast<uintptr_t>(result) % sizeof(float4) == 0 && params.vocabulary % 4 == 0;
-  const LaneLogits logits = reader.Segment(segment);
   if (!is_packed) {
     return logits.ForEach(segment, [&](float logit, int token) {
       if (token < params.vocabulary) result[token] = logit;

@@ -118,7 +118,9 @@ class RowReader {
  public:
   // A reader may ask for the start of the block's dynamic shared memory.
   static constexpr int kSharedBytesPerWarp = 0;
-  static constexpr int kWarps = 4;                   // in a block that reads a segment with each
+  static constexpr int kWarps = 4;  // in a block that reads a segment with each
+  static constexpr int kMaxRegisters = sizeof(T) == 2 ? 32 : 40;  // of a thread in that block
+  static constexpr bool kSpillsInClusters = false;   // if two blocks share a multiprocessor
   static constexpr int kMaxTokens = kMaxVocabulary;  // for the sampler
 
   __device__ RowReader(const LogitRows& params, int64_t row)
@@ -127,6 +129,12 @@ class RowReader {
         vocabulary_(params.vocabulary),
         is_packed_(reinterpret_cast<uintptr_t>(logits_) % sizeof(Pack<T, 4>) == 0 &&
                    vocabulary_ % 4 == 0) {}
+
+  // For a warp that reads no other. The segment may lie past the row's end.
+  __device__ __forceinline__ static LaneLogits OnlySegment(const LogitRows& params, int64_t row,
+                                                           int segment) {
+    return RowReader(params, row).Segment(segment);
+  }
 
   __device__ float Logit(int token) const {
     if (token >= vocabulary_) return -INFINITY;
