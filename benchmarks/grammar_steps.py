@@ -1,98 +1,86 @@
 """Microseconds a decoding step spends on its grammar, as a mean over steps of real instances."""
 
+import contextlib
 import functools
-import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 
 import jaxkern as jk
-from benchmarks import plain_samplers, sampling
-from benchmarks.grammar_data import examples, read_text, tokenizer_at, vocabulary_of
+from benchmarks import grammar_cases, plain_samplers, sampling
+from benchmarks.grammar_cases import Case
+from benchmarks.grammar_data import tokenizer_at, vocabulary_of
 from benchmarks.table import Table
 from benchmarks.timing import in_threads, loop_timer, on_gpu, random
-from benchmarks.tool_data import STYLES, real_tools, written
 
 LOGITS = 151_936
 BATCHES = (1, 32, 256) if on_gpu() else (1, 32)
-EVERY = 6  # One schema in this many is used.
+EVERY = 6  # One schema in this many is used, and half as many for the ratios and for any order.
 WINDOW = 8  # Consecutive steps of one instance.
-SPARES = (10, 100, 1000)
-TOOLS, TOOLS_A_GRAMMAR = 80, 20
+SPARE = 10  # The tokens that a tight budget has beyond its instance's.
+SPEND = 0.04  # Seconds a measurement.
 TOP_K, TOP_P = 50, 0.9
 Step = Callable[..., tuple[jk.GuideState, Any]]
 Measure = Callable[[], float]
-Case = tuple[jk.Grammar, str]  # A grammar, and a text of it.
 Instance = tuple[int, list[int]]  # A slot, and tokens that its grammar accepts.
 
 
 def looped(step: Callable[..., Any], carry: Any, *args: Any, unroll: int) -> Measure:
     """Compiles a loop of `carry = step(carry, *args)`."""
-    measure = loop_timer(lambda *state: (step(*state), None), carry, *args, unroll=unroll)
+    measure = loop_timer(
+        lambda *state: (step(*state), None), carry, *args, unroll=unroll, spend=SPEND
+    )
     return functools.partial(measure, carry, *args)
 
 
-def schema_cases(schemas: Path, every: int = EVERY) -> Iterator[Case]:
-    """A grammar for each schema that accepts one of its valid instances, and the first of those."""
-    for example in examples(schemas, every):
-        try:
-            grammar = jk.Grammar.from_json_schema(example.schema, extra_properties=True)
-        except jk.GrammarError:
-            continue
-        for text in [t for t, valid in example.instances if valid and grammar.matches(t)][:1]:
-            yield grammar, text
-
-
-def tool_cases(tools: list[tuple[Any, jk.ToolCall]], style: str) -> dict[str, list[Case]]:
-    """Real calls, alone and then with text. That text is the descriptions in the tool's schema."""
-    alone, with_text = [], []
-    for first in range(0, len(tools), TOOLS_A_GRAMMAR):
-        some = tools[first : first + TOOLS_A_GRAMMAR]
-        grammar = jk.Tools([tool for tool, _ in some], style=style).grammar(reasoning=True)
-        for tool, call in some:
-            prose = ". ".join(re.findall(r'"description": "([^"]*)"', json.dumps(tool)))
-            if grammar.matches(text := written(style, jk.Reply("", "", [call]))):
-                alone.append((grammar, text))
-                with_text.append((grammar, written(style, jk.Reply(prose, prose, [call]))))
-    return {f"{style} calls": alone, f"{style} reasoning, text and calls": with_text}
-
-
-def gbnf_cases(grammars: Path) -> dict[str, list[Case]]:
-    """The valid texts of each grammar, by its name."""
-    cases = {}
-    for row in map(json.loads, read_text(grammars).strip().split("\n")):
-        try:
-            grammar = jk.Grammar.from_gbnf(row["grammar"])
-        except jk.GrammarError as error:
-            print(f"{row['id']} is left out: {error}")
-            continue
-        cases[row["id"]] = [(grammar, text) for text in row["valid"] if grammar.matches(text)]
-    return cases
-
-
-def guide_for(
-    tokenizer: Path, groups: dict[str, list[Case]]
-) -> tuple[jk.Guide, dict[str, list[Instance]]]:
-    """One guide for all the cases, and the groups that have a text of WINDOW tokens or more."""
+@functools.cache
+def tokens_of(tokenizer: Path) -> tuple[tokenizers.Tokenizer, jk.Vocabulary]:
     encoder = tokenizer_at(tokenizer)
-    grammars = {id(grammar): grammar for cases in groups.values() for grammar, _ in cases}
-    slots = {key: slot for slot, key in enumerate(grammars)}
-    instances = {
-        name: [(slots[id(g)], encoder.encode(t, add_special_tokens=False).ids) for g, t in cases]
-        for name, cases in groups.items()
-    }
-    guide = jk.Guide(vocabulary_of(encoder, LOGITS), grammars.values())
-    return guide, {
-        name: found for name, found in instances.items() if any(len(t) >= WINDOW for _, t in found)
-    }
+    return encoder, vocabulary_of(encoder, LOGITS)
 
 
-_advance = jax.jit(jk.Guide.advance)
+def encoded(tokenizer: Path, text: str) -> list[int]:
+    return tokens_of(tokenizer)[0].encode(text, add_special_tokens=False).ids
+
+
+def guide_for(tokenizer: Path, cases: Iterable[Case]) -> tuple[jk.Guide, dict[str, list[Instance]]]:
+    """One guide for all the cases, and the instances of each group."""
+    _, vocabulary = tokens_of(tokenizer)
+    grammars: list[jk.Grammar] = []
+    groups: dict[str, list[Instance]] = {}
+    for name, grammar, text in cases:
+        if not grammars or grammar is not grammars[-1]:
+            grammars.append(grammar)
+        groups.setdefault(name, []).append((len(grammars) - 1, encoded(tokenizer, text)))
+    return jk.Guide(vocabulary, grammars), groups
+
+
+def refilled(
+    guide: jk.Guide, tokenizer: Path, cases: Iterable[Case]
+) -> tuple[jk.Guide, list[Instance]]:
+    """A guide of the same shapes, so that nothing is compiled again, with the cases that fit it."""
+    instances: list[Instance] = []
+    for _, grammar, text in cases:
+        with contextlib.suppress(jk.GrammarError):
+            guide = guide.replace(len(instances), grammar, donate=True)
+            instances.append((len(instances), encoded(tokenizer, text)))
+    return guide, instances
+
+
+@jax.jit
+def _advanced(guide: jk.Guide, states: jk.GuideState, tokens: jax.Array) -> jk.GuideState:
+    """`tokens` has its steps first. A negative one leaves its row as it is."""
+
+    def step(states: jk.GuideState, token: jax.Array) -> tuple[jk.GuideState, None]:
+        return guide.advance(states, token, where=token >= 0), None
+
+    return jax.lax.scan(step, states, tokens)[0]
 
 
 def windows_of(
@@ -110,8 +98,10 @@ def windows_of(
     rows, starts = np.random.default_rng(0).choice(places, (count, batch)).transpose(2, 0, 1)
     budgets = None if spare is None else lengths[rows] + 1 + spare
     states = guide.start(np.array([slot for slot, _ in instances])[rows], max_tokens=budgets)
-    for index in range(starts.max()):
-        states = _advance(guide, states, padded[rows, index], where=index < starts)
+    # A hundred steps a call, since longer instances would each need a program of their own.
+    for steps in np.arange(starts.max() // 100 * 100 + 100).reshape(-1, 100, 1, 1):
+        before = np.where(steps < starts, padded[rows, np.minimum(steps, starts)], -1)
+        states = _advanced(guide, states, before)
     states = jax.device_get(states)
     assert not states.done.any()
     tokens = padded[rows[..., None], starts[..., None] + np.arange(WINDOW)].astype(np.int32)
@@ -123,10 +113,11 @@ def windows_of(
 def guided(step: Step, guide: jk.Guide, windows: list[Any], *args: Any) -> Callable[..., float]:
     """`step(guide, state, token, *args)` gives the next state, and a result to keep alive.
 
-    The function that this returns can also time other windows of the same shapes.
+    The function that this returns can also time another guide and windows of the same shapes.
     """
-    step = jax.jit(step)  # Traced once, and inlined by XLA.
+    step = jax.jit(step)  # This and `every_window` are traced once, and inlined by XLA.
 
+    @jax.jit
     def every_window(_: Any, guide: jk.Guide, windows: list[Any], *args: Any) -> Any:
         results = []  # All are returned, so that none can be dropped as unused.
         for state, tokens in windows:
@@ -139,9 +130,16 @@ def guided(step: Step, guide: jk.Guide, windows: list[Any], *args: Any) -> Calla
     shapes = jax.eval_shape(every_window, None, guide, windows, *args)
     first = jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
     measure = loop_timer(
-        lambda *state: (every_window(*state), None), first, guide, windows, *args, unroll=1
+        lambda *state: (every_window(*state), None),
+        first,
+        guide,
+        windows,
+        *args,
+        unroll=1,
+        spend=SPEND,
     )
-    return lambda windows=windows: measure(first, guide, windows, *args) / len(windows) / WINDOW
+    steps = len(windows) * WINDOW
+    return lambda guide=guide, windows=windows: measure(first, guide, windows, *args) / steps
 
 
 def mask_step(guide: jk.Guide, state: jk.GuideState, token: jax.Array) -> Any:
@@ -170,67 +168,85 @@ def xla_sampler(logits: jax.Array, bitmask: jax.Array) -> Measure:
 
     def compiled(sample: plain_samplers.Sampler) -> Measure:
         arguments = {"logits": logits, "bitmask": bitmask}
-        return sampling.timer(sampling.with_bitmask(sample), arguments, splits_key=False, unroll=4)
+        masked = sampling.with_bitmask(sample)
+        return sampling.timer(masked, arguments, splits_key=False, unroll=4, spend=SPEND)
 
     measures = in_threads(compiled, plain_samplers.candidates(TOP_K, TOP_P).values())
     return lambda: min(measure() for measure in measures)
 
 
-def main(schemas: Path, tokenizer: Path) -> None:
-    guide, groups = guide_for(tokenizer, {"Schemas": list(schema_cases(schemas))})
-    instances = groups["Schemas"]
+def programs(guide: jk.Guide, instances: list[Instance], batch: int) -> list[Callable[..., float]]:
+    """Ours with no sampler and its baseline, then ours with a sampler and its baseline."""
+    windows = windows_of(guide, instances, batch)
+    logits = 3 * random((batch, LOGITS), jnp.float32)
+    ready = guide.bitmask(windows[0][0])
+    compilers = [
+        lambda: guided(mask_step, guide, windows),
+        lambda: host_callback(logits, np.array(ready)),
+        lambda: guided(sample_step, guide, windows, jax.random.key(0), logits),
+        lambda: xla_sampler(logits, ready),
+    ]
+    return in_threads(lambda compiler: compiler(), compilers)
 
-    def compiled(batch: int) -> list[Measure]:
-        windows = windows_of(guide, instances, batch)
-        logits = 3 * random((batch, LOGITS), jnp.float32)
-        ready = guide.bitmask(windows[0][0])
-        programs = [
-            lambda: guided(mask_step, guide, windows),
-            lambda: host_callback(logits, np.array(ready)),
-            lambda: guided(sample_step, guide, windows, jax.random.key(0), logits),
-            lambda: xla_sampler(logits, ready),
-        ]
-        return in_threads(lambda program: program(), programs)
+
+def main(schemas: Path, tokenizer: Path) -> None:
+    with grammar_cases.workers() as pool:
+        cases = functools.partial(grammar_cases.of_schemas, pool, schemas, extra_properties=True)
+        declared, in_any_order = cases(EVERY), cases(2 * EVERY, key_order="any")
+        guide, groups = guide_for(tokenizer, declared)
+        instances = groups["Schemas"]
+        compiled = in_threads(functools.partial(programs, guide, instances), BATCHES)
 
     table = Table(
         f"Microseconds a step, {len(instances)} schemas, {LOGITS:,} tokens",
         *("Batch", "bitmask + advance", "Host callback", "Ratio"),
         *("bitmask + sample + advance", "XLA, ready mask", "Ratio"),
     )
-    maskers: dict[int, Callable[..., float]] = {}
-    for batch, measures in zip(BATCHES, in_threads(compiled, BATCHES), strict=True):
+    for batch, measures in zip(BATCHES, compiled, strict=True):
         masking, callback, ours, xla = (measure() for measure in measures)
         table.row(str(batch), masking, callback, callback / masking, ours, xla, xla / ours)
-        maskers[batch] = measures[0]
-    table = Table("bitmask + advance, by the budget's spare tokens", "Batch", *map(str, SPARES))
-    for batch, measure in maskers.items():
-        table.row(str(batch), *(measure(windows_of(guide, instances, batch, n)) for n in SPARES))
+
+    table = Table(
+        "Microseconds of bitmask + advance, by key order and budget",
+        *("Key order", "Schemas", "Budget", *(f"Batch {batch}" for batch in BATCHES)),
+    )
+
+    def report(order: str, guide: jk.Guide, instances: list[Instance]) -> None:
+        for budget, spare in {"None": None, f"{SPARE} tokens to spare": SPARE}.items():
+            times = [
+                masking(guide, windows_of(guide, instances, batch, spare))
+                for batch, (masking, *_) in zip(BATCHES, compiled, strict=True)
+            ]
+            table.row(order, str(len(instances)), budget, *times)
+
+    report("Declared", guide, instances)
+    report("Any", *refilled(guide, tokenizer, in_any_order))
 
 
 def ratios(schemas: Path, gbnf_grammars: Path, tokenizer: Path) -> None:
     """`bitmask` + `advance` along tool calls and GBNF's texts, over its time on schemas."""
-    groups = {"Schemas": list(schema_cases(schemas, 2 * EVERY))}
-    tools = list(real_tools(schemas))[:TOOLS]
-    for style in STYLES:
-        groups |= tool_cases(tools, style)
-    gbnf = gbnf_cases(gbnf_grammars)
-    groups["GBNF"] = [case for cases in gbnf.values() for case in cases]
-    guide, instances = guide_for(tokenizer, groups | gbnf)
+    with grammar_cases.workers() as pool:
+        of_gbnf = grammar_cases.of_gbnf(pool, gbnf_grammars)
+        of_schemas = grammar_cases.of_schemas(pool, schemas, 2 * EVERY, extra_properties=True)
+        of_tools = grammar_cases.of_tools(pool, schemas)
+        gbnf_cases = list(of_gbnf)
+        guide, groups = guide_for(tokenizer, chain(of_schemas, of_tools, gbnf_cases))
+    gbnf = {name: groups.pop(name) for name in dict.fromkeys(name for name, _, _ in gbnf_cases)}
+    groups["GBNF"] = list(chain(*gbnf.values()))
 
     def compiled(batch: int) -> Callable[..., float]:
-        return guided(mask_step, guide, windows_of(guide, instances["Schemas"], batch))
+        return guided(mask_step, guide, windows_of(guide, groups["Schemas"], batch))
 
     measures = dict(zip(BATCHES, in_threads(compiled, BATCHES), strict=True))
     usual = {batch: measure() for batch, measure in measures.items()}
 
-    def report(title: str, names: list[str], batches: tuple[int, ...]) -> None:
+    def report(title: str, groups: dict[str, list[Instance]], batches: tuple[int, ...]) -> None:
         columns = [column for batch in batches for column in (f"Batch {batch}", "Ratio")]
         table = Table(title, "Texts", *columns)
-        for name in names:
-            times = {b: measures[b](windows_of(guide, instances[name], b)) for b in batches}
-            table.row(
-                name, *(cell for b, time in times.items() for cell in (time, time / usual[b]))
-            )
+        for name, instances in groups.items():
+            if any(len(ids) >= WINDOW for _, ids in instances):
+                times = {b: measures[b](guide, windows_of(guide, instances, b)) for b in batches}
+                table.row(name, *(cell for b, t in times.items() for cell in (t, t / usual[b])))
 
-    report("Microseconds of bitmask + advance, and the ratio to schemas", [*groups], BATCHES)
-    report("The same for each GBNF grammar", [name for name in gbnf if name in instances], (32,))
+    report("Microseconds of bitmask + advance, and the ratio to schemas", groups, BATCHES)
+    report("The same for each GBNF grammar", gbnf, (32,))
