@@ -113,7 +113,7 @@ class Guide:
         if not 0 <= slot < count:
             raise ValueError(f"Guide.replace: slot must be from 0 to {count - 1}, got {slot}")
         name = "Guide.replace: grammar"
-        table = slot_tables.padded(name, self._table_of(name, grammar), words)
+        (table,) = slot_tables.stacked({name: self._table_of(name, grammar)}, words)
         write = slot_tables.with_table_in_place if donate else slot_tables.with_table
         with placement.mesh_of(self._tables):
             return self._with_tables(write(self._tables, slot, table))

@@ -73,18 +73,17 @@ def words_in(op: str, capacity: SupportsIndex) -> int:
     return -(-capacity // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES // 4
 
 
-def padded(name: str, table: Table, words: int) -> Table:
-    if len(table) > words:
-        raise GrammarError(
-            f"{name} needs a guide built with capacity={table.nbytes} or more, and this one has "
-            f"{4 * words} bytes for each slot"
-        )
-    return np.pad(table, (0, words - len(table)))
-
-
 def stacked(tables: Mapping[str, Table], words: int) -> Table:
     """`int32[slots, words]`, from each slot's table by the name that an error gives it."""
-    return np.stack([padded(name, table, words) for name, table in tables.items()])
+    slots = np.zeros((len(tables), words), np.int32)
+    for slot, (name, table) in zip(slots, tables.items(), strict=True):
+        if len(table) > words:
+            raise GrammarError(
+                f"{name} needs a guide built with capacity={table.nbytes} or more, and this one "
+                f"has {4 * words} bytes for each slot"
+            )
+        slot[: len(table)] = table
+    return slots
 
 
 def _with_table(tables: jax.Array, slot: jax.Array, table: jax.Array) -> jax.Array:
