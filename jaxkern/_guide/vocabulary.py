@@ -216,11 +216,13 @@ def _checked_names(
 
 
 def _checked_row(tokens: npt.ArrayLike) -> list[int]:
+    wanted = "Vocabulary.decode: tokens must be one row, int[N]"
+    if hasattr(tokens, "tokens"):
+        raise ValueError(f"{wanted}, got a {type(tokens).__name__}; pass a row of its tokens")
     try:
         ids = list(host_checks.token_ids("Vocabulary.decode", "tokens", tokens))
     except TypeError as error:  # `decode` reports every fault as a ValueError.
         raise ValueError(str(error)) from None
-    wanted = "Vocabulary.decode: tokens must be one row, int[N]"
     try:
         array = np.asarray(tokens)
     except ValueError:

@@ -5,6 +5,7 @@ import importlib.resources
 import io
 import itertools
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -376,6 +377,6 @@ def test_a_models_name_is_not_a_path():
 def test_decode_leaves_out_ids_without_text():
     vocab = Vocabulary([b"\xc3", b"\xa9", None, b"</s>"], stop_tokens=3, size=8)
     assert vocab.decode([0, 2, 1, 3, -1, 7]) == "é"
-    for not_a_row in (0, [[0, 1]], [[0, 1], [2]]):
+    for not_a_row in (0, [[0, 1]], [[0, 1], [2]], types.SimpleNamespace(tokens=[[0, 1]])):
         with pytest.raises(ValueError, match=r"decode: tokens must be one row, int\[N\], got"):
             vocab.decode(not_a_row)
