@@ -18,9 +18,9 @@ from jaxkern.grammar._regular.charset import NOT_PLAIN
 
 Array = TypeVar("Array")
 
-# Rows of `masks`: the stop tokens, and every id but the padding. Then row PLAIN_MASKS + n holds the
-# plain tokens of at most n characters.
-STOP_MASK, VOCABULARY_MASK, PLAIN_MASKS = range(3)
+# Rows of `masks`: the stop tokens, every id but the padding, and the tokens that cannot be valid
+# inside a JSON string. Then row PLAIN_MASKS + n holds the plain tokens of at most n characters.
+STOP_MASK, VOCABULARY_MASK, NOT_IN_STRING_MASK, PLAIN_MASKS = range(4)
 _MAX_PLAIN_CHARACTERS = 128
 # A token's bucket is its first byte. A third of all tokens start with a space, so theirs is
 # SPACE_BUCKETS plus their second byte. The last two buckets list the tokens that are not plain a
@@ -72,6 +72,7 @@ def build(
         NOT_IN_STRING_BUCKET if _NOT_IN_STRING.match(texts[token]) else IN_STRING_BUCKET
         for token in not_plain.tolist()
     ]
+    _set_bits(masks, NOT_IN_STRING_MASK, tokens[bucket == NOT_IN_STRING_BUCKET])
     # A warp's lanes diverge less when their tokens have similar lengths and the same first bytes.
     length_class = np.log2(np.maximum(lengths[tokens], PREFIX_BYTES) - 1).astype(np.int32)
     order = np.lexsort((prefixes.view(">u8")[:, 0], -length_class, bucket))

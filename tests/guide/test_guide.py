@@ -286,6 +286,8 @@ def test_vmap_over_rows_and_over_guides(guide):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *guides)
     masks = run("guide_bitmask", jax.vmap(lambda g: g.bitmask(g.start([0, 0]))), stacked)
     assert np.argmax(unpack(masks), axis=-1).tolist() == [[97, 97], [98, 98]]
+    step = jax.vmap(lambda g: g.advance(g.start([0, 0]), jnp.array([97, 98])).done)
+    assert run("guide_advance", step, stacked).tolist() == [[False, True], [True, False]]
 
 
 def test_a_whole_generation_is_one_compiled_loop(guide, rng):

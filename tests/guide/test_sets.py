@@ -5,6 +5,7 @@ import random
 
 import jax
 import numpy as np
+import pytest
 
 from jaxkern import Grammar, Guide, Status
 from support.guide import (
@@ -87,6 +88,34 @@ def test_the_reference_agrees(rng):
         after = advance(guide, state, tokens)
         jax.tree.map(assert_same, reference_advance(guide, state, tokens), after)
         assert not (after.status == Status.REJECTED).any()
+
+
+@pytest.mark.parametrize(
+    ("key_order", "text", "cheaper", "dearer"),
+    [
+        ("any", b'{"', "n", "x"),
+        ("any", b'{"nam', "e", "x"),
+        ("any", b'{"name":"","na":1,"ki', "x", "d"),
+        ("declared", b'{"name":"","na":1,"ki', "x", "d"),
+    ],
+)
+def test_a_mask_in_a_key_has_the_tokens_that_the_budget_takes(key_order, text, cheaper, dearer):
+    # `advance` walks its token, where a mask judges most of them as part of an undeclared key.
+    properties = {"name": {"type": "string"}, "na": INTEGER, "kid": {"$ref": "#"}}
+    schema = PERSON | {"properties": properties}
+    guide = guide_of(Grammar.from_json_schema(schema, key_order=key_order, extra_properties=True))
+    size, budgets = vocabulary().size, len(text) + np.arange(1, 25)
+    state = guide.start(np.zeros_like(budgets), max_tokens=budgets)
+    state = feed(guide, state, [np.full_like(budgets, byte) for byte in text])
+    state = jax.device_get(state)
+    each = state[np.arange(len(budgets))[:, None].repeat(size, axis=1)]
+    after = advance(guide, each, np.tile(np.arange(size), (len(budgets), 1)))
+    rows = np.flatnonzero(state.status == Status.RUNNING)
+    taken = np.asarray(after.status)[rows] == Status.RUNNING
+    assert (taken[:, ord(cheaper)] & ~taken[:, ord(dearer)]).any()
+    np.testing.assert_array_equal(allowed(guide, state)[rows, :size], taken)
+    # A GPU has another kernel for a single row.
+    np.testing.assert_array_equal([allowed(guide, state[row])[:size] for row in rows], taken)
 
 
 def test_a_row_with_a_minimum_finishes_on_its_least_budget(rng):

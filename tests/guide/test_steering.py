@@ -109,6 +109,8 @@ def test_min_tokens_masks_stop_tokens_unless_nothing_else_is_allowed(guide, rng)
         expected[is_held, STOP] = False
         held += is_held.sum()
         np.testing.assert_array_equal(masks, expected)
+        for at in range(step % 3, len(SLOTS), 3):  # A GPU has another kernel for a single row.
+            np.testing.assert_array_equal(allowed(guide, jax.device_get(state)[at]), expected[at])
         np.testing.assert_array_equal(unpack(reference_bitmask(guide, state)), expected)
         stopped = advance(guide, state, stops)
         np.testing.assert_array_equal(stopped.status == Status.FINISHED, expected[:, STOP])

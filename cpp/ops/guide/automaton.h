@@ -7,6 +7,14 @@
 
 #include "ffi/dtype.h"
 
+// A kernel runs most of this code once, so that fetching it takes longer than running it. Loops
+// stay rolled, and each caller has as few calls of Step as it can.
+#ifdef __CUDA_ARCH__
+#define JAXKERN_ROLLED _Pragma("unroll 1")
+#else
+#define JAXKERN_ROLLED
+#endif
+
 namespace jaxkern::guide {
 
 // A row nests freely up to kFreeDepth frames. Deeper, it may only take a shortest way out.
@@ -80,6 +88,11 @@ constexpr uint32_t kAccepting = 1, kQuoted = 2, kFreeText = 4, kHasSet = 8;
 constexpr uint32_t kTextKeepsPlan = 16, kPopsAlone = 32, kJoinedPopsAlone = 64, kTextLoops = 128;
 constexpr uint32_t kRoomShift = 8, kHeightShift = 16, kKeyShift = 24, kFieldMask = 255;
 
+// A *sink* is a state that plain text never leaves, as that of an undeclared key is once it differs
+// from every declared one. The planner sets this bit of a free-text state's `text_need` if
+// kSinkByte leads from it to a sink, and every plain character past ASCII leads to the same one.
+constexpr uint32_t kHasSink = 1u << 31, kSinkByte = '~';
+
 // Follows each State. It is not read at every step.
 struct alignas(16) StateInfo {
   uint32_t flags;
@@ -97,11 +110,16 @@ struct alignas(16) Call {
   uint32_t returns;
 };
 
-// Follows the Call of a rule that has a set. After it lie the tokens that each required key takes.
+// Follows the Call of a rule that has a set. After it lie the KeyTokens.
 struct alignas(16) SetInfo {
   uint32_t required;     // how many of the first keys
   uint32_t comma_entry;  // the entry that a comma takes after any member
   uint32_t height;       // the most frames that the plan of a required member opens
+};
+
+// The tokens that each of four required keys takes.
+struct alignas(16) KeyTokens {
+  uint32_t of_keys[4];
 };
 
 enum GuardKind : uint32_t { kCountAtMost, kNotInSet, kAddToSet, kOpenSet, kCloseSet, kAddNeed };
@@ -152,7 +170,7 @@ struct Table {
 
   template <typename Record>
   JAXKERN_HD Record At(uint32_t offset) const {
-    return Load<Record>(words + (Min(offset, last) & ~3u));
+    return Load<Record>(reinterpret_cast<const Record*>(words) + Min(offset, last) / kRecordWords);
   }
 
   JAXKERN_HD StateInfo InfoOf(uint32_t state) const { return At<StateInfo>(state + kRecordWords); }
@@ -160,6 +178,7 @@ struct Table {
   // The state that `call` returns to when its callee ends by `exit`, by binary search.
   JAXKERN_HD uint32_t StateAfter(const Call& call, uint32_t exit) const {
     uint32_t pair = call.returns;
+    JAXKERN_ROLLED
     for (uint32_t count = call.return_count; count > 1; count -= count / 2) {
       const uint32_t middle = pair + count / 2 * 2;
       if ((*this)[middle] <= exit) pair = middle;
@@ -199,15 +218,16 @@ struct Cursor {
     return symbol == state.symbol ? state.entry : table[state.row + column];
   }
 
-  // False if the grammar refuses `symbol`, after which the cursor is of no use.
-  JAXKERN_HD bool Step(uint32_t symbol) {
-    uint32_t entry = EntryFor(symbol);
+  // Whether `entry` only changes the state, as most do.
+  JAXKERN_HD bool OnlyMoves(uint32_t entry) const {
+    return entry != kDead && (entry & (kKindMask | kCounts)) == kMove && depth <= kFreeDepth;
+  }
+
+  // Takes any entry. False if the grammar refuses it, after which the cursor is of no use.
+  JAXKERN_HD bool Step(uint32_t entry) {
     if (entry == kDead) return false;
-    if ((entry & (kKindMask | kCounts)) == kMove && depth <= kFreeDepth) {  // most steps
-      MoveTo(entry >> kPayloadShift);
-      return true;
-    }
     const uint32_t need_before = Need();
+    JAXKERN_ROLLED
     while ((entry & kKindMask) == kGuard) {
       const uint32_t chosen = Pass(table.At<Guard>(entry >> kPayloadShift));
       // A guard leads only to earlier ones.

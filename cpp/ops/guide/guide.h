@@ -24,12 +24,19 @@ struct Operands {
 // A run is up to this many consecutive entries of a bucket, which one warp walks together.
 constexpr uint32_t kRunTokens = 32;
 
+struct Run {
+  uint32_t last_lane : 5;
+  uint32_t clears : 1;        // whether the mask may already hold a token that the walk refuses
+  uint32_t first_entry : 26;  // a vocabulary has up to 2^24 tokens, and lists some twice
+};
+static_assert(sizeof(Run) == sizeof(uint32_t));
+
 struct BitmaskParams {
   Operands in;
   uint32_t* bitmask;  // [rows, mask_words]
   // Scratch memory, for the GPU's lists of runs of tokens to walk.
   uint32_t* run_counts;  // [rows]
-  uint32_t* runs;        // [rows, max_runs]
+  Run* runs;             // [rows, max_runs]
   uint32_t max_runs;
 };
 

@@ -42,7 +42,7 @@ BitmaskParams DescribeBitmask(Buffer rows, Buffer tables, Buffer masks, Buffer o
                               Buffer buckets, Buffer entries, Output bitmask, Output run_counts,
                               Output runs) {
   return {DescribeOperands(rows, tables, masks, offsets, text, buckets, entries),
-          Data<uint32_t>(*bitmask), Data<uint32_t>(*run_counts), Data<uint32_t>(*runs),
+          Data<uint32_t>(*bitmask), Data<uint32_t>(*run_counts), Data<Run>(*runs),
           static_cast<uint32_t>(Dim(*runs, -1))};
 }
 

@@ -113,6 +113,7 @@ inline Constants TokenIndexLayout() {
   return {
       {"STOP_MASK", kStopMask},
       {"VOCABULARY_MASK", kVocabularyMask},
+      {"NOT_IN_STRING_MASK", kNotInStringMask},
       {"PLAIN_MASKS", kPlainMasks},
       {"SPACE_BUCKETS", kSpaceBuckets},
       {"IN_STRING_BUCKET", kInStringBucket},

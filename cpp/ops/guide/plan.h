@@ -27,8 +27,13 @@ JAXKERN_HD void AddMembers(const Table& table, uint32_t call, uint64_t missing, 
   const SetInfo info = table.At<SetInfo>(call + kRecordWords);
   missing &= FirstBits(info.required);
   if (missing != 0 && depth + info.height > plan.peak) plan.peak = depth + info.height;
-  for (uint32_t at = call + 2 * kRecordWords; missing != 0; missing >>= 1, ++at) {
-    if (missing & 1) plan.tokens = Min(plan.tokens + Min(table[at], kNever), kNever);
+  JAXKERN_ROLLED
+  for (uint32_t at = call + 2 * kRecordWords; missing != 0; at += kRecordWords) {
+    for (const uint32_t tokens : table.At<KeyTokens>(at).of_keys) {
+      plan.tokens += missing & 1 ? Min(tokens, kNever) : 0;
+      missing >>= 1;
+    }
+    plan.tokens = Min(plan.tokens, kNever);
   }
 }
 
@@ -37,6 +42,7 @@ JAXKERN_HD Plan PlanOf(const Cursor& cursor) {
   const Table& table = cursor.table;
   Plan plan{.tokens = 0};
   uint32_t state = cursor.offset;
+  JAXKERN_ROLLED
   for (uint32_t depth = cursor.depth;;) {
     const StateInfo info = table.InfoOf(state);
     if ((info.plan & kPlanMask) == 0) return {};

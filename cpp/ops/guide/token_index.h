@@ -6,8 +6,9 @@
 
 namespace jaxkern::guide {
 
-// Rows of `masks`: the stop tokens, all but the padding, and then the plain tokens by length.
-constexpr uint32_t kStopMask = 0, kVocabularyMask = 1, kPlainMasks = 2;
+// Rows of `masks`: the stop tokens, all but the padding, those of kNotInStringBucket, and then the
+// plain tokens by length.
+constexpr uint32_t kStopMask = 0, kVocabularyMask = 1, kNotInStringMask = 2, kPlainMasks = 3;
 // Bucket b holds the tokens that start with byte b, and kSpaceBuckets + b those that start with a
 // space and then b.
 constexpr uint32_t kSpaceBuckets = 256;
@@ -17,6 +18,12 @@ constexpr uint32_t kByteBuckets = 512;
 constexpr uint32_t kInStringBucket = kByteBuckets, kNotInStringBucket = kByteBuckets + 1;
 constexpr uint32_t kBuckets = kNotInStringBucket + 1;
 constexpr uint32_t kPrefixBytes = 8;
+
+// Whether a plain token may hold this byte as a character: see charset.NOT_PLAIN.
+JAXKERN_HD bool IsPlainAscii(uint32_t byte) {
+  return ' ' <= byte && byte <= '~' && byte != '"' && byte != '\\' && byte != '>' && byte != ']' &&
+         byte != '`';
+}
 
 struct alignas(16) TokenEntry {
   uint32_t token;
@@ -61,9 +68,13 @@ struct TokenIndex {
     return MaskWord(kind, token / kTokensPerWord) >> token % kTokensPerWord & 1;
   }
 
+  JAXKERN_HD bool IsPlain(uint32_t token) const { return InMask(sizes.mask_count - 1, token); }
+
   JAXKERN_HD Span TextOf(uint32_t token) const {
     return Clamped(offsets + Min(token, sizes.tokens - 1), sizes.text_bytes);
   }
+
+  JAXKERN_HD uint8_t Byte(uint32_t offset) const { return text[Min(offset, sizes.text_bytes - 1)]; }
 
   JAXKERN_HD Token Lookup(uint32_t id) const {
     const uint32_t known = Min(id, sizes.tokens - 1);

@@ -38,7 +38,7 @@ void MaskRow(const BitmaskParams& params, int64_t row) {
   uint32_t* mask = params.bitmask + row * width;
   const bool is_held = matcher.OwesTokens() && AllowsSomeToken(matcher);
   for (uint32_t word = 0; word < width; ++word) {
-    mask[word] = matcher.PrecomputedWord(word, plain) | matcher.StopWord(word, is_held);
+    mask[word] = matcher.PrecomputedWord(word, plain) | (is_held ? 0 : matcher.StopWord(word));
   }
 
   const auto allow = [&](uint32_t id) { mask[id / kTokensPerWord] |= 1u << id % kTokensPerWord; };
@@ -47,7 +47,11 @@ void MaskRow(const BitmaskParams& params, int64_t row) {
     const Span span = tokens.Bucket(bucket);
     for (uint32_t index = span.begin; index < span.end; ++index) {
       const TokenEntry entry = tokens.Entry(index);
-      if (matcher.Allows(entry)) allow(entry.token);
+      if (matcher.Allows(entry)) {
+        allow(entry.token);
+      } else if (plain.AllowsTooMany()) {
+        mask[entry.token / kTokensPerWord] &= ~(1u << entry.token % kTokensPerWord);
+      }
     }
   }
   for (uint32_t index = 0; index < matcher.SpecialCount(); ++index) {

@@ -5,12 +5,12 @@
 
 #include <cstddef>
 #include <functional>
-#include <string_view>
 #include <tuple>
 #include <utility>
 
 #include "ops/guide/cpu/reach.h"
 #include "ops/guide/plan.h"
+#include "ops/guide/token_index.h"
 
 namespace jaxkern::guide {
 namespace {
@@ -21,9 +21,7 @@ constexpr int kShortestSteps = 256, kDetourSteps = 32, kStartSteps = 1 << 14;
 // Where more bytes than this may come, as in a string, a detour is only more to write.
 constexpr size_t kMaxDetourBytes = 64;
 constexpr uint32_t kTokenFrames = 8;  // the most that a planned token opens
-
-// The printable ASCII of charset.NOT_PLAIN.
-constexpr std::string_view kNotPlain = "\"\\>]`";
+constexpr uint32_t kFirstLeadByte = 0xc2, kLastLeadByte = 0xf4;  // of UTF-8
 
 // A cursor that starts in a frame of which nothing is known, with frames of its own for the rest.
 struct Walk {
@@ -197,6 +195,7 @@ class Planner {
     for (const auto& [need, is_set, index] : tasks) {
       is_set ? PlanKeys(survey_.calls()[index]) : PlanState(survey_.nodes()[index]);
     }
+    for (const Survey::Node& node : survey_.nodes()) MarkSink(node.offset);
     WriteBounds();
   }
 
@@ -285,13 +284,23 @@ class Planner {
     }
   }
 
-  // Whether each plain character leads from `state` to one that `is_wanted`, if it is not dead.
-  bool TextLeadsTo(uint32_t state, const Predicate& is_wanted) const {
-    for (uint32_t byte = ' ', previous = kDead; byte <= 0xf4;
-         byte = byte == '~' ? 0xc2 : byte + 1) {
+  // An accepting state is left out, since the search for `min_tokens` trusts the precomputed mask.
+  void MarkSink(uint32_t state) {
+    if ((table_.InfoOf(state).flags & (kFreeText | kTextLoops | kAccepting)) != kFreeText) return;
+    const uint32_t entry = EntryAt(state, kSinkByte), sink = entry >> kPayloadShift;
+    if (entry != kDead && (entry & kKindMask) == kMove && table_.InfoOf(sink).flags & kTextLoops &&
+        TextLeadsTo(state, [&](uint32_t next) { return next == sink; }, kFirstLeadByte)) {
+      InfoWord(state, offsetof(StateInfo, text_need)) |= kHasSink;
+    }
+  }
+
+  // Whether each plain character whose first byte is `least` or more leads from `state` to one that
+  // `is_wanted`, if it is not dead.
+  bool TextLeadsTo(uint32_t state, const Predicate& is_wanted, uint32_t least = 0) const {
+    for (uint32_t byte = least, previous = kDead; byte <= kLastLeadByte; ++byte) {
+      if (byte < kFirstLeadByte && !IsPlainAscii(byte)) continue;
       const uint32_t entry = EntryAt(state, byte);
       const int tail = (byte >= 0xc2) + (byte >= 0xe0) + (byte >= 0xf0);
-      if (kNotPlain.find(byte) != kNotPlain.npos) continue;
       const bool is_new = entry != previous || byte == 0xc2 || byte == 0xe0 || byte == 0xf0;
       if (is_new && !LeadsTo(is_wanted, entry, 0, tail)) return false;
       previous = entry;

@@ -1,21 +1,20 @@
-#include "cuda/reduce.cuh"
+#include "ops/guide/cuda/runs.cuh"
 #include "ops/guide/cuda/search.cuh"
-#include "ops/guide/matcher.h"
 
 namespace jaxkern::guide {
 namespace {
 
 // One row may have a thousand times as many tokens to walk as the next. To balance that load, a
 // mask takes two kernels. PlanMasks writes the precomputed bits and lists each row's runs of tokens
-// to walk. WalkRuns then spreads the runs of all rows over the device.
+// to walk. WalkRuns then spreads the runs of all rows over the device. For a row or two, the second
+// launch would cost more than the list saves, so MaskTokens does it all.
 //
 // Operands are read by non-coherent loads, which the compiler may move above GridDependencyWait. So
 // only WalkRuns is a programmatic dependent launch. Its operands were complete before PlanMasks
 // began, and it reads what PlanMasks wrote by ordinary loads.
-constexpr uint32_t kPlanThreads = (kBuckets + kWarpSize - 1) / kWarpSize * kWarpSize;
-constexpr uint32_t kPlanWords = 4 * kPlanThreads;
-constexpr uint32_t kWalkThreads = 256;
-constexpr uint32_t kWalkBlocksPerSm = 5;
+constexpr uint32_t kMaxRowsByToken = 2;
+constexpr uint32_t kThreads = 256, kWarps = kThreads / kWarpSize;  // of MaskTokens and WalkRuns
+constexpr uint32_t kBlocksPerSm = 5;
 
 // Caps the blocks wanted on one SM. Turing's holds 1,024 threads, and later ones at least 1,536.
 constexpr uint32_t BlocksThatFit(uint32_t wanted, uint32_t threads) {
@@ -26,90 +25,135 @@ constexpr uint32_t BlocksThatFit(uint32_t wanted, uint32_t threads) {
 #endif
 }
 
-// A run is packed into one word: its first entry's index, and in the low bits its length minus one.
-static_assert(kRunTokens == kWarpSize);
-__device__ uint32_t PackRun(uint32_t begin, uint32_t end) {
-  return begin * kRunTokens + Min(end - begin, kRunTokens) - 1;
+// Only vmap gives rows different guides. A kernel for one guide leaves the addresses of its arrays
+// in the parameters, which saves a dozen registers.
+template <bool kManyGuides>
+__device__ Matcher MatcherOf(Operands in, int64_t row, Frame* scratch) {
+  if constexpr (!kManyGuides) {
+    in.tables.entry_size = in.masks.entry_size = in.offsets.entry_size = 0;
+    in.text.entry_size = in.buckets.entry_size = in.entries.entry_size = 0;
+  }
+  return Matcher(in, row, scratch);
 }
 
-__device__ void Allow(const BitmaskParams& params, int64_t row, uint32_t token) {
-  uint32_t* mask = params.bitmask + row * params.in.sizes.mask_words;
+bool HasManyGuides(const Operands& in) {
+  return in.tables.entry_size || in.masks.entry_size || in.offsets.entry_size ||
+         in.text.entry_size || in.buckets.entry_size || in.entries.entry_size;
+}
+
+__device__ uint32_t* MaskOf(const BitmaskParams& params, int64_t row) {
+  return params.bitmask + row * params.in.sizes.mask_words;
+}
+
+__device__ void Allow(uint32_t* mask, uint32_t token) {
   atomicOr(mask + token / kTokensPerWord, 1u << token % kTokensPerWord);
 }
 
-// Each thread tries one bucket, and its warp then lists the runs of those that pass.
-__device__ void ListRuns(const BitmaskParams& params, int64_t row, const Matcher& matcher) {
-  __shared__ uint32_t listed;
-  if (threadIdx.x == 0) listed = 0;
+__device__ void Refuse(uint32_t* mask, uint32_t token) {
+  atomicAnd(mask + token / kTokensPerWord, ~(1u << token % kTokensPerWord));
+}
+
+// Adds the special tokens that lie in `words` of the mask, which this block has written.
+__device__ void AllowSpecialTokens(const Matcher& matcher, uint32_t* mask, Span words) {
+  if (matcher.SpecialCount() == 0) [[likely]]
+    return;
   __syncthreads();
-  const Span own = matcher.tokens().Bucket(Min(threadIdx.x, kBuckets - 1));
-  const bool passes = threadIdx.x < kBuckets &&
-                      matcher.MustWalk(threadIdx.x, matcher.JudgePlain()) && own.begin < own.end;
-  const uint32_t own_runs =
-      Min((own.end - own.begin + kRunTokens - 1) / kRunTokens, params.max_runs);
-  const uint32_t own_first = passes ? atomicAdd(&listed, own_runs) : 0;
-  uint32_t* runs = params.runs + row * params.max_runs;
-  for (uint32_t lanes = __ballot_sync(kFullWarp, passes); lanes != 0; lanes &= lanes - 1) {
-    const int lane = __ffs(lanes) - 1;
-    const uint32_t end = __shfl_sync(kFullWarp, own.end, lane);
-    uint32_t run = __shfl_sync(kFullWarp, own_first, lane) + Lane();
-    uint32_t begin = __shfl_sync(kFullWarp, own.begin, lane) + Lane() * kRunTokens;
-    for (; begin < end && run < params.max_runs; begin += kWarpSize * kRunTokens) {
-      runs[run] = PackRun(begin, end);
-      run += kWarpSize;
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index < matcher.SpecialCount(); index += blockDim.x) {
+    const uint32_t token = matcher.Special(index), word = token / kTokensPerWord;
+    if (words.begin <= word && word < words.end && matcher.AllowsSpecial(index)) Allow(mask, token);
+  }
+}
+
+// For a row that OwesTokens: takes the stop tokens out of `words`, unless nothing else is allowed.
+__device__ void HoldStopTokens(const BitmaskParams& params, int64_t row, Span words,
+                               Frame* scratch) {
+  if (!AllowsSomeToken(params.in, row, scratch)) return;
+  const uint32_t* stops = params.in.masks.For(row) + kStopMask * params.in.sizes.mask_words;
+#pragma unroll 1
+  for (uint32_t word = words.begin + threadIdx.x; word < words.end; word += blockDim.x) {
+    if (stops[word] != 0) atomicAnd(MaskOf(params, row) + word, ~stops[word]);
+  }
+}
+
+// A thread for each token, and so a warp for each word of the mask. It serves one guide.
+__global__ void __launch_bounds__(kThreads, BlocksThatFit(kBlocksPerSm, kThreads))
+    MaskTokens(const __grid_constant__ BitmaskParams params) {
+  Frame scratch[kMaxDepth];
+  const TokenSizes& sizes = params.in.sizes;
+  const int64_t row = blockIdx.y;
+  const uint32_t token = blockIdx.x * kThreads + threadIdx.x;
+  const uint32_t word = Min(token / kTokensPerWord, sizes.mask_words - 1);
+  const Matcher matcher = MatcherOf<false>(params.in, row, scratch);
+  const uint32_t stops = matcher.StopWord(word);
+  const bool is_allowed = token < sizes.tokens && matcher.Allows(token, matcher.JudgePlain());
+  const uint32_t others = __ballot_sync(kFullWarp, is_allowed);
+  uint32_t* mask = MaskOf(params, row);
+  if (Lane() == 0 && token < sizes.tokens) mask[word] = others | stops;
+  const Span words{blockIdx.x * kWarps, Min((blockIdx.x + 1) * kWarps, sizes.mask_words)};
+  AllowSpecialTokens(matcher, mask, words);
+  if (matcher.OwesTokens() && __syncthreads_or(stops != 0))
+    HoldStopTokens(params, row, words, scratch);
+}
+
+// All of a row's mask but the tokens that must be walked.
+__device__ void WritePrecomputedWords(const BitmaskParams& params, int64_t row,
+                                      const Matcher& matcher, Plain plain, Frame* scratch) {
+  constexpr uint32_t kAtOnce = 10;  // one turn then covers 163,840 tokens
+  const uint32_t width = params.in.sizes.mask_words;
+  uint32_t* mask = MaskOf(params, row);
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < width; first += kAtOnce * kListThreads) {
+    uint32_t words[kAtOnce];
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      words[i] = matcher.PrecomputedWord(Min(first + i * kListThreads, width - 1), plain);
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      words[i] |= matcher.StopWord(Min(first + i * kListThreads, width - 1));
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      if (first + i * kListThreads < width) mask[first + i * kListThreads] = words[i];
     }
   }
-  __syncthreads();
-  if (threadIdx.x == 0) params.run_counts[row] = Min(listed, params.max_runs);
+  AllowSpecialTokens(matcher, mask, {0, width});
+  if (matcher.OwesTokens()) HoldStopTokens(params, row, {0, width}, scratch);
 }
 
-// Writes kPlanWords words of the mask from `first` on: the precomputed bits and the special tokens.
-__device__ void WritePrecomputedWords(const BitmaskParams& params, int64_t row,
-                                      const Matcher& matcher, uint32_t first) {
-  const uint32_t width = params.in.sizes.mask_words;
-  const bool is_held = matcher.OwesTokens() && AllowsSomeToken(matcher);
-  const Plain plain = matcher.JudgePlain();
-  uint32_t words[kPlanWords / kPlanThreads];
-#pragma unroll
-  for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
-    const uint32_t word = Min(first + i * kPlanThreads + threadIdx.x, width - 1);
-    words[i] = matcher.PrecomputedWord(word, plain) | matcher.StopWord(word, is_held);
-  }
-#pragma unroll
-  for (uint32_t i = 0; i < kPlanWords / kPlanThreads; ++i) {
-    const uint32_t word = first + i * kPlanThreads + threadIdx.x;
-    if (word < width) params.bitmask[row * width + word] = words[i];
-  }
-  if (matcher.SpecialCount() == 0) return;
-  __syncthreads();
-  for (uint32_t index = threadIdx.x; index < matcher.SpecialCount(); index += kPlanThreads) {
-    const uint32_t token = matcher.Special(index), word = token / kTokensPerWord;
-    const bool is_ours = word - first < kPlanWords;
-    if (is_ours && matcher.AllowsSpecial(index)) Allow(params, row, token);
-  }
-}
-
-__global__ void __launch_bounds__(kPlanThreads, BlocksThatFit(2, kPlanThreads))
-    PlanMasks(BitmaskParams params) {
+// Each row has two blocks: one lists its runs, and the other writes its mask.
+template <bool kManyGuides>
+__global__ void __launch_bounds__(kListThreads, BlocksThatFit(2, kListThreads))
+    PlanMasks(const __grid_constant__ BitmaskParams params) {
   Frame scratch[kMaxDepth];
   LaunchDependents();
   const int64_t row = blockIdx.x;
-  const Matcher matcher(params.in, row, scratch);
+  const Matcher matcher = MatcherOf<kManyGuides>(params.in, row, scratch);
+  const Plain plain = matcher.JudgePlain();
   if (blockIdx.y == 0) {
-    ListRuns(params, row, matcher);
+    const uint32_t count =
+        ListRuns(matcher, plain, params.runs + row * params.max_runs, params.max_runs);
+    if (threadIdx.x == 0) params.run_counts[row] = count;
   } else {
-    WritePrecomputedWords(params, row, matcher, (blockIdx.y - 1) * kPlanWords);
+    WritePrecomputedWords(params, row, matcher, plain, scratch);
   }
 }
 
-// Blocks with the same blockIdx.x share the runs of kWalkThreads rows. A warp takes a run at a
-// time, and finds its row by binary search in the prefix sums of the rows' run counts.
-__global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, kWalkThreads))
-    WalkRuns(BitmaskParams params) {
-  __shared__ uint32_t runs_before[kWalkThreads];
+// Blocks with the same blockIdx.x share the runs of kThreads rows. A warp takes a run at a time,
+// and a block's warps take neighbouring runs, which mostly read the same table from L1.
+template <bool kManyGuides>
+__global__ void __launch_bounds__(kThreads, BlocksThatFit(kBlocksPerSm, kThreads))
+    WalkRuns(const __grid_constant__ BitmaskParams params) {
+  struct alignas(8) Task {
+    uint32_t row;  // from `first_row`
+    Run run;
+  };
+  __shared__ Task tasks[kWarps][kWarpSize];
+  __shared__ uint32_t runs_before[kThreads];
   Frame scratch[kMaxDepth];
 
-  const int64_t first_row = int64_t{blockIdx.x} * kWalkThreads;
+  const int64_t first_row = int64_t{blockIdx.x} * kThreads;
   const bool has_row = first_row + threadIdx.x < params.in.row_count;
   GridDependencyWait();
   const auto [before, total] =
@@ -117,31 +161,44 @@ __global__ void __launch_bounds__(kWalkThreads, BlocksThatFit(kWalkBlocksPerSm, 
   runs_before[threadIdx.x] = before;
   __syncthreads();
 
-  // A block's warps take neighbouring runs, which mostly read the same table from L1.
-  constexpr uint32_t kWarps = kWalkThreads / kWarpSize;
-  for (uint32_t item = blockIdx.y * kWarps + Warp(); item < total; item += gridDim.y * kWarps) {
-    uint32_t local = 0;
-#pragma unroll
-    for (uint32_t step = kWalkThreads / 2; step > 0; step /= 2) {
-      if (runs_before[local + step] <= item) local += step;
+  const uint32_t stride = gridDim.y * kWarps;
+#pragma unroll 1
+  for (uint32_t first = blockIdx.y * kWarps + Warp(); first < total; first += kWarpSize * stride) {
+    // Each lane looks up one of the warp's next runs, so that the warp waits once for them all.
+    const uint32_t item = first + Lane() * stride;
+    if (item < total) {
+      const uint32_t row = IndexOfItem(runs_before, item);
+      const Run* runs = params.runs + (first_row + row) * params.max_runs;
+      tasks[Warp()][Lane()] = {row, runs[item - runs_before[row]]};
     }
-    const int64_t row = first_row + local;
-    const uint32_t run = params.runs[row * params.max_runs + item - runs_before[local]];
-    const Matcher matcher(params.in, row, scratch);
-    if (Lane() <= run % kRunTokens) {
-      const auto entry = matcher.tokens().Entry(run / kRunTokens + Lane());
-      if (matcher.Allows(entry)) Allow(params, row, entry.token);
-    }
+    const uint32_t count = __popc(__ballot_sync(kFullWarp, item < total));
     __syncwarp();
+#pragma unroll 1
+    for (uint32_t index = 0; index < count; ++index) {
+      const Task task = tasks[Warp()][index];
+      const int64_t row = first_row + task.row;
+      const Matcher matcher = MatcherOf<kManyGuides>(params.in, row, scratch);
+      if (Lane() <= task.run.last_lane) {
+        const TokenEntry entry = matcher.tokens().Entry(task.run.first_entry + Lane());
+        if (matcher.Allows(entry)) {
+          Allow(MaskOf(params, row), entry.token);
+        } else if (task.run.clears) {
+          Refuse(MaskOf(params, row), entry.token);
+        }
+      }
+      __syncwarp();
+    }
   }
 }
 
 // A warp copies a row, unless it is updated in place, and then its first lane walks the token.
-__global__ void __launch_bounds__(kWarpSize, 1) AdvanceRows(AdvanceParams params) {
+template <bool kManyGuides>
+__global__ void __launch_bounds__(kWarpSize, 1)
+    AdvanceRows(const __grid_constant__ AdvanceParams params) {
   __shared__ Frame scratch[kMaxDepth];
   const int64_t row = blockIdx.x;
   const uint32_t id = params.tokens[row];
-  const Matcher matcher(params.in, row, scratch);
+  const Matcher matcher = MatcherOf<kManyGuides>(params.in, row, scratch);
   const Token token = matcher.tokens().Lookup(id);
   if (params.advanced != params.in.rows) {
     const auto* from = reinterpret_cast<const uint4*>(params.in.rows + row);
@@ -154,8 +211,8 @@ __global__ void __launch_bounds__(kWarpSize, 1) AdvanceRows(AdvanceParams params
     to[second] = packs[1];
   }
   Frame own_scratch[kMaxDepth];
-  const bool is_held = token.is_stop && matcher.OwesTokens() &&
-                       AllowsSomeToken(Matcher(params.in, row, own_scratch));
+  const bool is_held =
+      token.is_stop && matcher.OwesTokens() && AllowsSomeToken(params.in, row, own_scratch);
   __syncwarp();
   if (threadIdx.x == 0) matcher.Advance(token, is_held, params.advanced[row]);
 }
@@ -168,16 +225,22 @@ unsigned RowBlocks(const Operands& in) {
 }  // namespace
 
 void LaunchOnCuda(Stream stream, const BitmaskParams& params) {
-  const dim3 plan(RowBlocks(params.in), 1 + CeilDiv(params.in.sizes.mask_words, kPlanWords));
-  Launch(PlanMasks, {.blocks = plan, .threads = kPlanThreads}, stream, params);
-  const int64_t per_sm = std::min<int64_t>(params.in.row_count, kWalkBlocksPerSm);
-  const dim3 walk(CeilDiv(params.in.row_count, kWalkThreads), per_sm * MultiprocessorCount());
-  Launch(WalkRuns, {.blocks = walk, .threads = kWalkThreads, .dependent_launch = true}, stream,
-         params);
+  const unsigned rows = RowBlocks(params.in);
+  const bool has_many_guides = HasManyGuides(params.in);
+  if (rows <= kMaxRowsByToken && !has_many_guides) {
+    const dim3 blocks(CeilDiv(params.in.sizes.tokens, kThreads), rows);
+    return Launch(MaskTokens, {.blocks = blocks, .threads = kThreads}, stream, params);
+  }
+  Launch(has_many_guides ? PlanMasks<true> : PlanMasks<false>,
+         {.blocks = dim3(rows, 2), .threads = kListThreads}, stream, params);
+  const dim3 walk(CeilDiv(rows, kThreads), std::min(rows, kBlocksPerSm) * MultiprocessorCount());
+  Launch(has_many_guides ? WalkRuns<true> : WalkRuns<false>,
+         {.blocks = walk, .threads = kThreads, .dependent_launch = true}, stream, params);
 }
 
 void LaunchOnCuda(Stream stream, const AdvanceParams& params) {
-  Launch(AdvanceRows, {.blocks = RowBlocks(params.in), .threads = kWarpSize}, stream, params);
+  Launch(HasManyGuides(params.in) ? AdvanceRows<true> : AdvanceRows<false>,
+         {.blocks = RowBlocks(params.in), .threads = kWarpSize}, stream, params);
 }
 
 }  // namespace jaxkern::guide

@@ -6,9 +6,11 @@
 
 namespace jaxkern::guide {
 
-// Whether some token that is not a stop token is allowed. The whole block calls it,
-// and each thread's matcher has its own scratch frames.
-__device__ __forceinline__ bool AllowsSomeToken(const Matcher& matcher) {
+// Whether some token that is not a stop token is allowed. The whole block calls it. It is rare,
+// and inlined it would take registers from the usual path.
+inline __device__ __noinline__ bool AllowsSomeToken(const Operands& in, int64_t row,
+                                                    Frame* scratch) {
+  const Matcher matcher(in, row, scratch);
   __shared__ Span spans[kBuckets];
   __shared__ uint32_t span_count, found;
   const TokenIndex& tokens = matcher.tokens();
