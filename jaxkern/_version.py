@@ -1,3 +1,3 @@
 """The version, which exports and pickles are tied to. CMakeLists.txt reads it too."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
