@@ -196,6 +196,8 @@ def _rooms(all_moves: list[Moves]) -> dict[int, int]:
     for state, moves in enumerate(all_moves):
         missing = PLAIN
         for chars, target in moves:
+            if weight := charset.weight(chars):
+                spend(weight // 3)
             if chars & PLAIN:
                 sources[target].append(state)
                 missing &= ~chars

@@ -6,6 +6,7 @@ of `[:alph` followed by `]`, which no author intends. The parser refuses such sy
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from typing import NoReturn
@@ -50,6 +51,7 @@ _SET_OPERATOR = re.compile(r"(&&|--|~~|\|\|)(?=[^\W_]|\[(?!\])|\\[A-Za-z])")
 _FOREIGN_BRACES = re.compile(
     r"\{ *+(?:[0-9]++ *+(?:, *+[0-9]*+)?|, *+[0-9]++) *+\}|(?<=\\[bB])\{[a-z-]++\}"
 )
+_compiled = functools.cache(re.compile)  # Several times as quick as the cache that `re` has.
 _UNSUPPORTED_GROUPS = {
     ("?P=", "?("): "a back-reference",
     ("?>",): "an atomic group",
@@ -94,7 +96,7 @@ class _Parser:
         return found
 
     def take_match(self, regex: str | re.Pattern[str]) -> re.Match[str] | None:
-        found = re.compile(regex).match(self.pattern, self.at)
+        found = _compiled(regex).match(self.pattern, self.at)
         if found:
             self.at = found.end()
         return found
@@ -120,7 +122,7 @@ class _Parser:
             start = self.at
             if "x" in self.flags and self.take_match(_VERBOSE_GAP):
                 continue
-            if quantifier := self.take_match(_QUANTIFIER):
+            if self.pattern[start] in "*+?{" and (quantifier := self.take_match(_QUANTIFIER)):
                 if not parts or isinstance(parts[-1], Anchor) or parts[-1] is _DOLLAR:
                     self.fail("nothing to repeat", start)
                 if isinstance(parts[-1], Repeat):

@@ -111,11 +111,11 @@ class Machine:
         return self._conditions[thread >> NODE.bit_length()]
 
     def with_conditions(self, thread: Thread, conditions: frozenset[_Condition]) -> Thread:
-        spend(4 + len(conditions))
-        if conditions not in self._numbers:
-            self._numbers[conditions] = len(self._conditions)
+        spend(4 + 2 * len(conditions))
+        number = self._numbers.setdefault(conditions, len(self._conditions))
+        if number == len(self._conditions):
             self._conditions.append(conditions)
-        return self._numbers[conditions] << NODE.bit_length() | thread & NODE
+        return number << NODE.bit_length() | thread & NODE
 
 
 class Position:
