@@ -26,6 +26,11 @@ def load(source: Any) -> Any:
         return python_types.schema_of(source)
     if isinstance(source, Mapping | bool):
         return source
+    if not isinstance(source, str | bytes | bytearray | os.PathLike):
+        raise TypeError(
+            "from_json_schema: schema must be a dict, JSON text or bytes, a Path, or a type such "
+            f"as a pydantic model or list[Model], got {type(source).__name__}"
+        )
     return parse("from_json_schema: schema", source, "the schema")
 
 
