@@ -11,7 +11,7 @@ from jaxkern._tools.styles import ToolStyle, layout_of, styles_of
 from jaxkern.grammar import Grammar
 from jaxkern.grammar._frontends.json_schema import whitespace_language
 from jaxkern.grammar._frontends.json_schema.arguments import ArgumentWriter, GemmaArgumentWriter
-from jaxkern.grammar._frontends.json_schema.key_order import in_key_order
+from jaxkern.grammar._frontends.json_schema.key_order import AnyOrder, in_key_order
 from jaxkern.grammar._frontends.json_schema.parameter_tags import ParameterWriter
 from jaxkern.grammar._frontends.json_schema.parts import Parts
 from jaxkern.grammar._ir import Choice, RuleSet
@@ -75,10 +75,10 @@ class Tools:
         if whitespace is None:
             whitespace = "" if style.syntax == "gemma" else " ?"
 
-        def build(keys_in_states: int | None) -> tuple[Grammar, list[str]]:
+        def build(any_order: AnyOrder | None) -> tuple[Grammar, list[str]]:
             spaces = whitespace_language("Tools.grammar", whitespace)
             writer = _WRITERS[style.syntax](spaces, extra_properties)
-            writer.keys_in_states = keys_in_states
+            writer.any_order = any_order
             parts = Parts(writer, lenient=lenient)
             arguments = {
                 name: parts.add(

@@ -13,7 +13,7 @@ from jaxkern._serialization import versioned_pickles
 from jaxkern.grammar import _ir, _table
 from jaxkern.grammar._automaton import Automaton, NothingMatches
 from jaxkern.grammar._frontends import dfa, gbnf, json_schema, lark, regex, structural_tag
-from jaxkern.grammar._frontends.json_schema.key_order import in_key_order
+from jaxkern.grammar._frontends.json_schema.key_order import AnyOrder, in_key_order
 from jaxkern.grammar._limits import GrammarError, metered, shown, spend
 from jaxkern.grammar._lowering import lower
 from jaxkern.grammar._regular import languages
@@ -126,9 +126,9 @@ class Grammar:
                 Where that cannot be had, as past 64 keys, the declared order stays, with a warning.
         """
 
-        def build(keys_in_states: int | None) -> tuple[Automaton, list[str]]:
+        def build(any_order: AnyOrder | None) -> tuple[Automaton, list[str]]:
             nfa, messages = json_schema.translate(
-                schema, whitespace, extra_properties, lenient, keys_in_states
+                schema, whitespace, extra_properties, lenient, any_order
             )
             try:
                 automaton = Automaton.of(nfa)

@@ -22,6 +22,8 @@ from jaxkern.grammar._limits import check_states, spend
 Symbols: TypeAlias = int
 BYTES: Symbols = (1 << 256) - 1
 UNBOUNDED = 1 << 30
+# Keys of a set, each with the state that heads for it.
+Options: TypeAlias = tuple[tuple[int, int], ...]
 
 T = TypeVar("T")
 
@@ -47,7 +49,7 @@ class FreeText(NamedTuple):
 class Switch(NamedTuple):
     """A state that stands for one of `options`: of those whose key the set lacks, the shortest."""
 
-    options: tuple[tuple[int, int], ...]  # A key, and a state.
+    options: Options
     most_seen: int | None = None  # How many keys the set can hold here, if completions count on it.
 
 
@@ -58,9 +60,24 @@ class SetRule(NamedTuple):
     required: tuple[int, ...]  # For each of those keys, the state that a comma leads to.
     after_comma: tuple[int, ...]  # All that a comma leads to.
     # The start of a rule that has the same shortest text, and the keys in one order. It takes this
-    # one's place in a frame that others share, since a set and its need are those of one rule.
+    # one's place in a frame that others share, unless all of them are branches of one `Union`.
     fallback: int
     warning: str  # For when it does.
+
+
+class Branch(NamedTuple):
+    """An object of a `Union`, as a rule that has a set."""
+
+    start: int
+    names: tuple[int, ...]  # The number that the union has for each of the rule's keys.
+    is_open: bool  # Whether it takes undeclared keys.
+
+
+class Union(NamedTuple):
+    """Objects that one brace may open together, and that can then share a set."""
+
+    branches: dict[int, Branch]  # By the start of the rule that is called for the object.
+    bits: tuple[int, ...]  # For each name. Two have the same only if no branch allows both.
 
 
 class Minimum(NamedTuple):
@@ -101,9 +118,11 @@ class NFA:
         self.sets: dict[int, SetRule] = {}  # By the rule's start, as `minimums` are.
         self.minimums: dict[int, Minimum] = {}
         self.switches: dict[int, Switch] = {}
-        self.adds: dict[
-            int, int
-        ] = {}  # The key that a state adds to the set, before its one ε-edge.
+        # The key that a state adds to the set, before its one ε-edge.
+        self.adds: dict[int, int] = {}
+        self.unions: list[Union] = []
+        # For each state in a branch's declared key, all those that have read the same bytes.
+        self.key_readers: dict[int, Options] = {}
         self.in_required_key: dict[int, int] = {}  # The states from a comma to where it is added.
         self.warnings: set[str] = set()  # Those of the sets whose fallback has been used.
         # For error messages: the states from each number on were made for that place in the input.
@@ -260,9 +279,17 @@ class NFA:
             )
         for start, (end, unit, times) in other.minimums.items():
             self.minimums[start + shift] = Minimum(end + shift, unit + shift, times)
+
+        @functools.cache
+        def shifted(options: Options) -> Options:
+            return tuple([(key, to + shift) for key, to in options])
+
         for state, (options, most_seen) in other.switches.items():
-            shifted = tuple([(key, to + shift) for key, to in options])
-            self.switches[state + shift] = Switch(shifted, most_seen)
+            self.switches[state + shift] = Switch(shifted(options), most_seen)
+        self.key_readers.update((s + shift, shifted(all_)) for s, all_ in other.key_readers.items())
+        for branches, bits in other.unions:
+            moved = {s + shift: b._replace(start=b.start + shift) for s, b in branches.items()}
+            self.unions.append(Union(moved, bits))
         self.adds.update((state + shift, key) for state, key in other.adds.items())
         self.in_required_key.update((s + shift, key) for s, key in other.in_required_key.items())
 

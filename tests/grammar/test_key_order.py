@@ -5,10 +5,15 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 
 import jaxkern as jk
 from jaxkern import Grammar
+from jaxkern.grammar import _limits
+from jaxkern.grammar._frontends import json_schema
+from support.guide import generate, vocabulary
+from support.oracles.json_schema import Judge
 
 pytestmark = pytest.mark.filterwarnings("error")
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -75,6 +80,87 @@ def test_the_branches_of_a_union_take_any_order_at_every_level():
         )
 
 
+def tagged(kind, names, required=()):
+    schema = record(names, ["kind", *required])
+    return schema | {"properties": {"kind": {"const": kind}} | schema["properties"]}
+
+
+@pytest.mark.parametrize("extra_properties", [False, True])
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf"])
+def test_branches_that_share_a_set_each_have_their_own_required_keys(keyword, extra_properties):
+    spare = [f"x{n}" for n in range(8)]
+    branches = [(["a", "ab", "é", *spare], {"a", "é"}), (["ab", "b", "a"], {"ab"}), (["b"], {"b"})]
+    schema = {keyword: [record(*branch) | {"additionalProperties": False} for branch in branches]}
+    if keyword == "anyOf" and extra_properties:
+        schema = {keyword: [record(*branch) for branch in branches]}
+    is_open = "additionalProperties" not in schema[keyword][0]
+    grammar = in_any_order(schema, extra_properties=extra_properties)
+    for count in range(5):
+        for names in itertools.product(["a", "ab", "b", "é", "x7"], repeat=count):
+            matching = sum(
+                required <= {*names}
+                and all(names.count(name) == 1 if name in own else is_open for name in names)
+                for own, required in branches
+            )
+            is_valid = matching == 1 or (matching and keyword == "anyOf")
+            assert grammar.matches(written(names)) == is_valid, names
+
+
+def test_each_branch_of_a_discriminated_union_takes_64_keys():
+    names = {kind: [f"{kind}{n}" for n in range(63)] for kind in ("cat", "dog", "eel")}
+    grammar = in_any_order({"oneOf": [tagged(kind, own, own) for kind, own in names.items()]})
+    for kind, own in names.items():
+        shuffled = random.Random(0).sample(own, 63)
+        text = lambda keys, kind=kind: f'{written(keys)[:-1]}, "kind": "{kind}"}}'  # noqa: E731
+        assert grammar.matches(text(shuffled)) and not grammar.matches(text(shuffled, "ant"))
+        assert not grammar.matches(text(shuffled[1:]))
+        assert not grammar.matches(text([*shuffled, shuffled[0]]))
+    assert not grammar.matches(text([*shuffled[1:], "cat0"]))
+
+
+def test_arguments_may_come_before_the_name_that_chooses_their_schema():
+    def call(name, keys):
+        properties = {"name": {"const": name}, "arguments": record(keys, keys[:2])}
+        return {"type": "object", "properties": properties, "required": [*properties]}
+
+    grammar = in_any_order({"anyOf": [call("f", "abcdefghij"), call("g", "jihgfedcbaz")]})
+    for keys, names in [("jba", "f"), ("zij", "g"), ("ijba", "fg"), ("cb", ""), ("abz", "")]:
+        texts = {n: f'{{"arguments": {written(keys)}, "name": "{n}"}}' for n in "fg"}
+        assert "".join(n for n, text in texts.items() if grammar.matches(text)) == names
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [record("abcdefghi", maxProperties=9), record("abcdefghj")],
+        [record("abcdefghi", "abcdefghi"), record("jklmnopqr", "jklmnopqr")],
+        [record("abcdefghi"), *(record([k * 40 + n for n in "123456789"]) for k in "xyz")],
+    ],
+    ids=["a counter", "too many disputed keys", "too much overlap"],
+)
+def test_a_union_that_cannot_share_a_set_keeps_the_declared_order(branches):
+    with pytest.warns(UserWarning, match="keys keep their declared order"):
+        grammar = in_any_order({"anyOf": branches}, extra_properties=True)
+    assert grammar.matches(written("abcdefghi"))
+
+
+def test_the_attempts_share_one_limit(monkeypatch):
+    left = []
+    translate = json_schema.translate
+
+    def recording(*args):
+        left.append(_limits.steps_left())
+        return translate(*args)
+
+    monkeypatch.setattr(_limits, "MAX_STEPS", 200_000)
+    monkeypatch.setattr(json_schema, "translate", recording)
+    with pytest.warns(UserWarning, match="can have only 4 in any order"):
+        grammar = in_any_order(record("abcdefgh", minProperties=3))
+    assert grammar.matches(written("abc")) and not grammar.matches(written("cba"))
+    first, declared, last = left
+    assert first == 100_000 and declared < 200_000 and last < declared - 200_000 // 3
+
+
 def test_a_set_that_would_share_its_frame_keeps_the_declared_order():
     first, second = (in_any_order(record(names, names[:1])) for names in ("abc", "bcd"))
     for combine in (lambda: first | second, lambda: Grammar.one_of([first, "{?}", second])):
@@ -108,6 +194,19 @@ def test_keys_take_any_order_once_optional_reasoning_has_ended():
 def test_a_key_that_cannot_be_written_is_left_out():
     grammar = in_any_order(record(["\ud800", "a", "b"]), extra_properties=True)
     assert grammar.matches(written("ba")) and not grammar.matches(written(["\ud800"]))
+
+
+def test_a_union_finishes_on_any_budget_that_starts(rng):
+    names = {"cat": ["name", "lives", *"abcdefgh"], "horse": ["name", "height", *"abcdefgh"]}
+    schema = {"anyOf": [tagged(kind, own, own[:2]) for kind, own in names.items()]}
+    grammars = [in_any_order(schema, extra_properties=extra) for extra in (False, True)]
+    vocab = vocabulary(2500)
+    guide = jk.Guide(vocab, [*grammars, Grammar.from_json_schema(schema)])
+    least = guide.least_budget([0, 1, 2])
+    assert least.max() <= least[2] + 3 < len('{"kind":"cat","name":0,"lives":0}')
+    slots = np.arange(32) % 2
+    texts = generate(guide, vocab, slots, least[slots] + 3 * np.arange(32), rng)
+    assert all(map(Judge(schema), texts))
 
 
 def test_key_order_is_checked():

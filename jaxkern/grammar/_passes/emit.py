@@ -31,6 +31,7 @@ class TableBuilder:
         # A row comes in two parts, as many states have the same pushes but differ in the rest.
         self._push_rows: list[Row] = [()]
         self._rows: dict[tuple[Row, int], int] = {((), 0): 0}
+        self._returns: dict[tuple[int, int], int] = {}
 
     def add_state(self) -> int:
         offset = len(self.words)
@@ -45,6 +46,15 @@ class TableBuilder:
     def add_call(self, need_after: int) -> int:
         self.words += (0, need_after, 0, 0)
         return len(self.words) - 4
+
+    def add_call_with_return(self, callee: int, need_after: int, exit_: int, state: int) -> int:
+        """A call that has just one return. The calls for a character's first bytes share theirs."""
+        words = self.words
+        returns = self._returns.setdefault((exit_, state), len(words))
+        if returns == len(words):
+            words += (exit_, state, 0, 0)  # Records are aligned.
+        words += (callee, need_after, 1, returns)
+        return len(words) - 4
 
     def set_returns(self, call: int, state_by_exit: dict[int, int]) -> None:
         words = self.words
@@ -73,8 +83,10 @@ class TableBuilder:
             # turns "any byte but this one" into "any byte", which more states share.
             if entries and (widest := max(entries)).bit_count() > 64:
                 entries[widest | symbol] = entries.pop(widest)
-        row = (tuple(entries.items()), push_row)
-        words[state + _table.ROW] = self._rows.setdefault(row, len(self._rows))
+        self.set_row(state, tuple(entries.items()), push_row)
+
+    def set_row(self, state: int, row: Row, push_row: int) -> None:
+        self.words[state + _table.ROW] = self._rows.setdefault((row, push_row), len(self._rows))
 
     def pack(self) -> Table:
         """Appends the rows, and turns each state's ROW from an index into an offset."""

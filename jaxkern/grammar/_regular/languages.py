@@ -35,8 +35,13 @@ class Language:
         return bool(self.moves)
 
     def __contains__(self, text: str) -> bool:
+        state = self.state_after(text)
+        return state is not None and self.accepting[state]
+
+    def state_after(self, text: str) -> int | None:
+        """None if no text of the language starts with `text`."""
         if not self:
-            return False
+            return None
         spend(1 + len(text))
         state = 0
         for character in text:
@@ -51,8 +56,8 @@ class Language:
                     state = target
                     break
             else:
-                return False
-        return self.accepting[state]
+                return None
+        return state
 
     def __and__(self, other: Language) -> Language:
         if self is ANY_TEXT or other is ANY_TEXT or self is other:

@@ -14,10 +14,11 @@ VALUES = [None, True, False, 0, 1, 10, 100, -1, 1.5, 15, "", "1", "a", "ab", "é
 SCALARS = [{"type": "integer"}, {"type": "boolean"}, {"enum": ["a", 10]}, {"type": "string"}, False]
 
 
-def _object(rng, depth):
-    names = rng.sample(NAMES, rng.choice([1, 3, 4, 5, 10]))
+def _object(rng, depth, pool=NAMES):
+    names = rng.sample(pool, min(rng.choice([1, 3, 4, 5, 10]), len(pool)))
     properties = {name: _value(rng, depth - 1) for name in names}
-    required = [name for name in names if properties[name] and rng.random() < 0.3]
+    chance = rng.choice([0.3, 0.3, 0.8])
+    required = [name for name in names if properties[name] and rng.random() < chance]
     schema = {"type": "object", "properties": properties, "required": required}
     for keyword, choices in {
         "additionalProperties": [False, False, {"type": "null"}],
@@ -43,13 +44,28 @@ def _value(rng, depth):
     if kind < 0.7:
         return {"type": "array", "items": _value(rng, depth), "maxItems": 2}
     if kind < 0.77:
-        return {"anyOf": [_object(rng, 0), _object(rng, 0)]}
+        return _union(rng, 0)
     return _object(rng, depth)
+
+
+def _union(rng, depth):
+    """Its branches draw on a few names, so that they have some in common."""
+    pool = rng.sample(NAMES, rng.choice([4, 7, 11]))
+    branches = [_object(rng, depth, pool) for _ in range(rng.choice([2, 2, 3, 4]))]
+    for index, branch in enumerate(branches if rng.random() < 0.4 else ()):
+        tag = {"kind": {"const": "x" * (index + 1)}}
+        branch["properties"] = tag | branch["properties"]
+        branch["required"].append("kind")
+    for branch in branches if rng.random() < 0.8 else ():
+        branch.pop("maxProperties", None)
+        branch.pop("minProperties", None)
+    return {"anyOf": branches}
 
 
 def draw(rng, large):
     whitespace = rng.choice(["", " ?", r"\s{0,2}", " *"])
-    return {"schema": _object(rng, 3 if large else 2), "whitespace": whitespace}
+    schema = _union(rng, 1 + large) if rng.random() < 0.4 else _object(rng, 2 + large)
+    return {"schema": schema, "whitespace": whitespace}
 
 
 class _Number(str):
@@ -83,8 +99,11 @@ def _changed(rng, value, chance):
 
 def _repeats_declared_key(text, schema):
     value = json.loads(text, object_pairs_hook=_Members)
-    names = [name for name, _ in value if name in schema["properties"]]
-    return len(set(names)) < len(names)
+    for branch in schema.get("anyOf", [schema]):
+        names = [name for name, _ in value if name in branch["properties"]]
+        if len(set(names)) == len(names):
+            return False
+    return True
 
 
 def compiled(schema, whitespace):
@@ -106,7 +125,7 @@ def check(rng, schema, whitespace):
     is_valid = Judge(schema)
     # Undeclared keys count once towards a minimum.
     is_exact &= '"minProperties": 2' not in is_valid.text
-    for text in random_texts(rng, grammar, [0, 10, 30, 60, 100, 150]):
+    for text in random_texts(rng, grammar, [0, 10, 30, 60, 100, 150], checks_needs=True):
         assert is_valid(text), f"wrote the invalid {text}"
         assert not _repeats_declared_key(text, schema), f"repeated a key in {text}"
         value = json.loads(text, object_pairs_hook=_Members, parse_float=_Number)

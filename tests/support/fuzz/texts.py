@@ -36,7 +36,7 @@ def _step(words, entry, count, seen, owed, stack):
     return state, count, seen, owed - words[call + t.NEED_AFTER], stack[:-1]
 
 
-def _random_text(rng, grammar, length):
+def _random_text(rng, grammar, length, checks_needs):
     """Wanders for `length` bytes and then heads for the end. None if that is far off."""
     table = grammar._automaton.table
     words, columns = table.data, table[t.COLUMNS : t.COLUMNS + 256]
@@ -53,6 +53,13 @@ def _random_text(rng, grammar, length):
             entries[words[state + t.SYMBOL]] = words[state + t.ENTRY]
         steps = [(e, _step(words, e, *rest)) for e in sorted(set(entries.tolist()))]
         moves = [move for move in steps if move[1]]
+        if checks_needs:
+            need, is_complete = (
+                distance((None, (state, *rest))),
+                words[state + t.FLAGS] & t.ACCEPTING,
+            )
+            nearest = min(map(distance, moves), default=need)
+            assert need == 0 if is_complete else 0 <= nearest < need, f"a wrong need after {text}"
         if words[state + t.FLAGS] & t.ACCEPTING and (len(text) >= length or not moves):
             return text.decode()
         assert moves, f"stuck after {text}"
@@ -63,6 +70,7 @@ def _random_text(rng, grammar, length):
     return None
 
 
-def random_texts(rng, grammar, lengths):
-    texts = [_random_text(rng, grammar, length) for length in lengths] if grammar else []
+def random_texts(rng, grammar, lengths, *, checks_needs=False):
+    """With `checks_needs`, some byte must lower the need at each step, as a budget counts on."""
+    texts = [_random_text(rng, grammar, n, checks_needs) for n in lengths] if grammar else []
     return [text for text in texts if text is not None]

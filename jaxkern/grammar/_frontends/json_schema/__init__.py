@@ -13,8 +13,8 @@ into the NFA, and asks the solver for the shapes of each term that it meets.
 `loading` parses the input, `python_types` asks pydantic for a type's, and `document` resolves
 references. `gemma` and `parameter_tags` write the syntaxes that some tool calls use in place of
 JSON, `arguments` keeps the table of many tools small, and `parts` writes several schemas into one
-NFA. `arrays` and `elements` are parts of the writer, and `key_order` and `sets` write keys in any
-order. `validation` judges a value by the same shapes.
+NFA. `arrays` and `elements` are parts of the writer, and `key_order`, `sets` and `unions` write
+keys in any order. `validation` judges a value by the same shapes.
 """
 
 from collections.abc import Mapping
@@ -23,6 +23,7 @@ from typing import Any
 from jaxkern.grammar._frontends import regex
 from jaxkern.grammar._frontends.json_schema import keywords, python_types
 from jaxkern.grammar._frontends.json_schema.document import Document
+from jaxkern.grammar._frontends.json_schema.key_order import AnyOrder
 from jaxkern.grammar._frontends.json_schema.solver import Solver
 from jaxkern.grammar._frontends.json_schema.terms import ANYTHING
 from jaxkern.grammar._frontends.json_schema.writer import Writer
@@ -38,11 +39,11 @@ _WRAPPER_KEYS = (*TOOL_SCHEMA_KEYS, "schema")  # The last is a response format's
 
 
 def translate(
-    schema: Any, whitespace: str, extra_properties: bool, lenient: bool, keys_in_states: int | None
+    schema: Any, whitespace: str, extra_properties: bool, lenient: bool, any_order: AnyOrder | None
 ) -> tuple[NFA, list[str]]:
     """The schema's NFA, and what to warn the user of."""
     writer = Writer(whitespace_language("from_json_schema", whitespace), extra_properties)
-    writer.keys_in_states = keys_in_states
+    writer.any_order = any_order
     document = Document(schema, lenient)
     solver, nfa = Solver(document), writer.nfa
     root = solver.term_of(document.root)

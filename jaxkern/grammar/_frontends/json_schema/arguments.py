@@ -25,8 +25,8 @@ class ArgumentWriter(Writer):
 
     def root(self, term: Term, source: int, target: int) -> None:
         shapes = self.solver.shapes_of(term)
-        if self.keys_in_states:
-            self.rivals.note(self.solver, shapes)
+        if self.any_order:
+            self.unions.note(shapes, self.any_order)
         objects = [s for s in shapes if isinstance(s, Object) and not self.needs_frame(s)]
         if len(objects) < len(shapes):
             super().root(term, source, target)

@@ -14,9 +14,7 @@ from jaxkern.grammar._frontends.json_schema.elements import (
     meeting,
     subsets,
 )
-from jaxkern.grammar._frontends.json_schema.key_order import (
-    SHARED_FRAME,
-)
+from jaxkern.grammar._frontends.json_schema.key_order import SHARED_FRAME
 from jaxkern.grammar._frontends.json_schema.shapes import (
     Array,
     Literal,

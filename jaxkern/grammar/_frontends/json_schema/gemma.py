@@ -47,7 +47,7 @@ class GemmaWriter(RawStringWriter):
     def key_orders(self, shape: Object) -> list[list[str]]:
         """The template sorts keys, without regard to case."""
         orders = super().key_orders(shape)
-        if self.keys_in_states and all(len(names) <= self.keys_in_states for names in orders):
+        if self.any_order and all(len(names) <= self.any_order.keys_in_states for names in orders):
             return orders
         by_name = [sorted(names, key=str.lower) for names in orders]
         return orders if by_name == orders else orders + by_name

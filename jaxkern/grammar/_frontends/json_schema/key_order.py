@@ -1,82 +1,64 @@
-"""Chooses how each object is to take its keys in any order.
+"""Chooses how a schema's objects are to take their keys in any order.
 
-A set in the frame holds 64 keys, but only for a rule that has the frame to itself. The branches of
-a union share theirs, so they take a state for each set of keys, if they have few. Any other object
-keeps its declared order, with a warning.
+A set in the frame holds 64 keys, and the branches of most unions can share one: see `unions`. An
+object that can have no set takes a state for each set of its keys, if it has few. Any other keeps
+its declared order, with a warning.
 """
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from jaxkern.grammar._frontends.json_schema.shapes import Array, Object, Shape
-from jaxkern.grammar._frontends.json_schema.solver import Solver
-from jaxkern.grammar._frontends.json_schema.terms import Term
-from jaxkern.grammar._limits import LimitError, metered, shown, spend
+from jaxkern.grammar._limits import LimitError, allowance, metered, shown, steps_left
 
 T = TypeVar("T")
 
 SHARED_FRAME = "the same text may be read in another way, as in a union"  # For warnings.
 FEW_KEYS = 2  # The sets of so few are always states, which is smaller and suits any frame.
-_KEYS_IN_STATES = (8, 4)  # The most that an object may have in states, in each attempt.
+_STEPS_FOR_A_STATE = 10  # About the least that it takes to compile a state of the NFA.
+
+
+class AnyOrder(NamedTuple):
+    """The means that one attempt may use."""
+
+    shares_sets: bool  # Whether the branches of a union may.
+    keys_in_states: int  # The most keys for which an object may have a state for each set.
+
+
+_EVERY_MEANS, CHEAP_MEANS = AnyOrder(True, 8), AnyOrder(False, 4)
 
 
 def in_key_order(
-    caller: str, place: str, key_order: object, build: Callable[[int | None], tuple[T, list[str]]]
+    caller: str,
+    place: str,
+    key_order: object,
+    build: Callable[[AnyOrder | None], tuple[T, list[str]]],
 ) -> tuple[T, list[str]]:
-    """The result and the warnings of the first attempt that stays within the compiler's limits.
+    """The best result of `build` within the compiler's limits, and its warnings.
 
-    `build` takes the most keys whose sets may be states, or None for the declared order.
+    `build` takes None for the declared order. All the attempts share one limit of steps.
     """
     if not isinstance(key_order, str) or key_order not in ("declared", "any"):
         raise ValueError(f"{caller}: key_order must be 'declared' or 'any', got {shown(key_order)}")
-    for most in _KEYS_IN_STATES if key_order == "any" else ():
-        with contextlib.suppress(LimitError), metered(place):
-            return build(most)
     with metered(place):
+        if key_order == "declared":
+            return build(None)
+        limit = steps_left()
+        with allowance(limit // 2):
+            return build(_EVERY_MEANS)
+        # This comes before the last attempt, which could otherwise use up its steps and then fail.
         result, messages = build(None)
-    if key_order == "any":
-        messages.append(declared_order_warning(place, "any order passes the compiler's limits"))
-    return result, messages
+        # A union's steps are slower than most, so the last attempt leaves some unspent.
+        with allowance(steps_left() - limit // 3):
+            return build(CHEAP_MEANS)
+    reason = "any order passes the compiler's limits"
+    return result, [*messages, declared_order_warning(place, reason)]
+
+
+def check_steps_for(states: int) -> None:
+    """Gives up an attempt as soon as its NFA is too large to compile in the steps that are left."""
+    if steps_left() < _STEPS_FOR_A_STATE * states:
+        raise LimitError("the grammar is too large for its keys to come in any order")
 
 
 def declared_order_warning(place: str, reason: str) -> str:
     return f"{place}: the keys keep their declared order, because {reason}"
-
-
-class Rivals:
-    """Finds the objects that may be read together with others, from one opening brace."""
-
-    def __init__(self, is_closed: Callable[[Object], bool]) -> None:
-        self.objects: set[Object] = set()
-        self._is_closed = is_closed
-        self._seen: set[frozenset[Shape]] = set()
-
-    def note(self, solver: Solver, shapes: Sequence[Shape]) -> None:
-        """`shapes` are the choices for one value. Their members and items may be rivals in turn."""
-        pending = [shapes]
-        while pending:
-            choices = dict.fromkeys(pending.pop())
-            objects = [shape for shape in choices if isinstance(shape, Object)]
-            arrays = [shape for shape in choices if isinstance(shape, Array)]
-            groups: list[list[Term]] = []
-            if self._is_new(objects):
-                self.objects.update(objects)
-                for name in dict.fromkeys(name for shape in objects for name in shape.named):
-                    offering = [o for o in objects if name in o.named or not self._is_closed(o)]
-                    groups.append([shape.member(name) for shape in offering])
-                groups.append([term for shape in objects for _, term in shape.others])
-            if self._is_new(arrays):
-                for index in range(1 + max(len(shape.prefix) for shape in arrays)):
-                    groups.append([shape.item(index) for shape in arrays])
-            for group in groups:
-                spend(4 + 2 * len(group))
-                if len(terms := dict.fromkeys(group)) > 1:
-                    pending.append([shape for term in terms for shape in solver.shapes_of(term)])
-
-    def _is_new(self, shapes: Sequence[Shape]) -> bool:
-        spend(len(shapes))
-        if len(shapes) < 2 or frozenset(shapes) in self._seen:
-            return False
-        self._seen.add(frozenset(shapes))
-        return True

@@ -60,7 +60,7 @@ class ParameterWriter(RawStringWriter):
                 self.parameters(shape, names, source, target)
 
     def parameters(self, shape: Object, names: list[str], source: int, target: int) -> None:
-        has_extras = not self.is_closed(shape) and self.undeclared(shape)
+        has_extras = self.undeclared(shape)
         if shape.most and (has_extras or shape.most < len(names)):
             raise UnenforceableError("#/maxProperties cannot be enforced on parameter tags")
         start, may_close, write_next = self.members(shape, names, self.parameter)

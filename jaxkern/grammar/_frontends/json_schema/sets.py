@@ -10,15 +10,19 @@ the set, the one with the shortest completion. Take the keys "age", "alias" and 
 
 A byte that goes on with that key needs no test. Any other is a switch, which is dead if the set has
 all of its keys. So no text is a dead end, and each state still has one shortest completion.
+
+Where any undeclared key may come there are no dead ends, so the text heads only for required keys.
+An optional one is read as an undeclared one is, and its closing quote is a switch.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jaxkern.grammar._frontends.json_schema import numbers
+from jaxkern.grammar._frontends.json_schema.key_order import SHARED_FRAME, declared_order_warning
 from jaxkern.grammar._frontends.json_schema.shapes import (
     Array,
     Literal,
@@ -27,9 +31,9 @@ from jaxkern.grammar._frontends.json_schema.shapes import (
     Shape,
     String,
 )
-from jaxkern.grammar._frontends.json_schema.terms import Term
+from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, Term
 from jaxkern.grammar._limits import spend
-from jaxkern.grammar._nfa import NFA, UNBOUNDED, Rule, SetRule, Switch, Symbols
+from jaxkern.grammar._nfa import NFA, UNBOUNDED, Options, Rule, SetRule, Switch, Symbols
 from jaxkern.grammar._regular.languages import ANY_TEXT, Language
 
 if TYPE_CHECKING:
@@ -45,12 +49,25 @@ class _Word(NamedTuple):
     ends: list[tuple[Symbols, int]]  # The edges that follow any of them.
 
 
+def in_order_of_keys(shape: Object, names: list[str]) -> list[str]:
+    """A rule's keys are numbered with the required ones first."""
+    return sorted(names, key=lambda name: name not in shape.required)
+
+
+def has_escapes(names: Iterable[str]) -> bool:
+    """Whether a key may be written with a backslash, or with a character of several bytes."""
+    return any("\\" in json.dumps(name) for name in names)
+
+
 def write_object(
-    writer: Writer, shape: Object, names: list[str], rule: Rule, fallback: int, warning: str
+    writer: Writer, shape: Object, names: list[str], rule: Rule, fallback: int, *, inline: bool
 ) -> None:
-    """The counter counts only the members that are not required, so those always have room."""
+    """The counter counts only the members that are not required, so those always have room.
+
+    With `inline`, an undeclared key reads its escapes with no call, as any declared key does.
+    """
     nfa, required = writer.nfa, len(shape.required)
-    names = sorted(names, key=lambda name: name not in shape.required)
+    names = in_order_of_keys(shape, names)
     is_bounded = shape.most is not None
     nfa.ends[rule.end] = (
         UNBOUNDED if shape.most is None else min(shape.most - required, UNBOUNDED - 1)
@@ -64,22 +81,30 @@ def write_object(
         writer.value(term, valued, ended)
         return keyed
 
-    words = [
-        _Word(
-            [text[:-1] for text in _spellings_of_string(name)],
-            [(_QUOTE, _add(nfa, key, before_colon(shape.named[name], key >= required)))],
-        )
+    adds = [
+        _add(nfa, key, before_colon(shape.named[name], key >= required))
         for key, name in enumerate(names)
     ]
-    options = _write_words(writer, words, required=required)
+    kinds = writer.undeclared(shape)
+    takes_any_key = (
+        [term for _, term, _ in kinds] == [ANYTHING] and not shape.others and not is_bounded
+    )
+    # The trie of undeclared keys spells only plain names as a declared key is spelled.
+    headed = required if takes_any_key and all(names) and not has_escapes(names) else len(names)
+    words = [
+        _Word([text[:-1] for text in _spellings_of_string(name)], [(_QUOTE, add)])
+        for name, add in zip(names[:headed], adds, strict=False)
+    ]
+    options = _write_words(writer, words, required=required, is_branch=shape in writer.unions)
     undeclared = []
-    if kinds := [] if writer.is_closed(shape) else writer.undeclared(shape):
+    if kinds:
         undeclared.append(nfa.add_state())
         spaced = writer.after_whitespace(*undeclared)
-        # A declared key reads its escapes and its characters of several bytes with no call.
-        inline = any(b"\\" in text for word in words for text in word.spellings)
         for keys, term, _ in kinds:
-            _write_undeclared(writer, keys, spaced, before_colon(term, True), inline)
+            first = _write_undeclared(writer, keys, spaced, before_colon(term, True), inline)
+            for key in range(headed, len(names)):
+                spelled = first + cast(int, keys.state_after(names[key]))
+                nfa.add_edge(spelled, _QUOTE, _switch(nfa, ((key, adds[key]),)))
 
     firsts = [_switch(nfa, options, most_seen=0), *undeclared]
     if not required and not shape.fewest:
@@ -92,6 +117,7 @@ def write_object(
     for target in after_comma:
         nfa.add_edge(spaced, _COMMA, target)
     starts = tuple([state for _, state in options[:required]])
+    warning = declared_order_warning(writer.place, SHARED_FRAME)
     nfa.sets[rule.start] = SetRule(rule.end, starts, after_comma, fallback, warning)
 
 
@@ -131,11 +157,17 @@ def write_array(
 
 
 def _write_words(
-    writer: Writer, words: list[_Word], *, required: int = 0, counted: bool = False
-) -> tuple[tuple[int, int], ...]:
+    writer: Writer,
+    words: list[_Word],
+    *,
+    required: int = 0,
+    counted: bool = False,
+    is_branch: bool = False,
+) -> Options:
     """Each word's key and first state, which reads white space and then any of the words."""
     nfa = writer.nfa
     options = []
+    before_words: list[int] = []
     # For each prefix, the states that have read it, and where each next symbol takes which keys.
     readers: dict[bytes, list[int]] = {}
     branches: dict[bytes, dict[Symbols, list[tuple[int, int]]]] = {}
@@ -143,6 +175,7 @@ def _write_words(
         first = nfa.add_state()
         options.append((key, first))
         spaced = writer.after_whitespace(first)
+        before_words += range(first, len(nfa.edges))
         for text in spellings:
             spend(8 * len(text))
             state = spaced if text is spellings[0] else nfa.add_state()
@@ -166,17 +199,24 @@ def _write_words(
             for state in readers[prefix]:
                 own = nfa.first_symbols(state)
                 nfa.edges[state] += tuple([edge for edge in switches if not edge[0] & own])
+    if is_branch:
+        nfa.key_readers |= dict.fromkeys(before_words, tuple(options))
+        for branch_of in branches.values():
+            for together in map(tuple, branch_of.values()):
+                nfa.key_readers |= {state: together for _, state in together}
     return tuple(options)
 
 
 def _write_undeclared(
     writer: Writer, keys: Language, source: int, target: int, inline: bool
-) -> None:
+) -> int:
+    """The first of the consecutive states that stand for those of `keys`."""
     nfa = writer.nfa
     opened = nfa.add_state()
     nfa.add_edge(source, _QUOTE, opened)
     for end in writer.quoted.write(keys, opened, inline=inline):
         nfa.add_edge(end, _QUOTE, target)
+    return nfa.epsilons[opened][0]
 
 
 def _add(nfa: NFA, key: int, target: int) -> int:
@@ -186,7 +226,7 @@ def _add(nfa: NFA, key: int, target: int) -> int:
     return state
 
 
-def _switch(nfa: NFA, options: tuple[tuple[int, int], ...], most_seen: int | None = None) -> int:
+def _switch(nfa: NFA, options: Options, most_seen: int | None = None) -> int:
     state = nfa.add_state()
     nfa.switches[state] = Switch(options, most_seen)
     return state

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jaxkern.grammar._frontends.json_schema import arrays, numbers, sets
+from jaxkern.grammar._frontends.json_schema import arrays, numbers
 from jaxkern.grammar._frontends.json_schema.elements import (
     MAX_UNROLLED_MINIMUM,
     Elements,
@@ -16,8 +16,8 @@ from jaxkern.grammar._frontends.json_schema.elements import (
 )
 from jaxkern.grammar._frontends.json_schema.key_order import (
     FEW_KEYS,
-    SHARED_FRAME,
-    Rivals,
+    AnyOrder,
+    check_steps_for,
     declared_order_warning,
 )
 from jaxkern.grammar._frontends.json_schema.shapes import (
@@ -31,6 +31,7 @@ from jaxkern.grammar._frontends.json_schema.shapes import (
 )
 from jaxkern.grammar._frontends.json_schema.solver import Solver
 from jaxkern.grammar._frontends.json_schema.terms import ANYTHING, Term, conjoin, place_of
+from jaxkern.grammar._frontends.json_schema.unions import Unions
 from jaxkern.grammar._limits import located, spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED, Minimum, Rule
 from jaxkern.grammar._passes.encode import UNESCAPED_ASCII, Encoder
@@ -44,6 +45,8 @@ _MAX_UNROLLED_LENGTH = 256
 
 # Writes a member, given its keys and its value, from one state to another.
 WriteMember: TypeAlias = Callable[[String, Term, int, int], None]
+# A kind of member that is not named: its keys, its values, and the `contains` that it meets.
+_Undeclared: TypeAlias = tuple[Language, Term, frozenset[int]]
 
 
 class _Members(NamedTuple):
@@ -79,7 +82,7 @@ class Writer:
     """Writes JSON. The schemas that one writer is given share their common rules."""
 
     solver: Solver  # Of the schema that is being written.
-    keys_in_states: int | None = None  # For keys in any order: see `key_order.in_key_order`.
+    any_order: AnyOrder | None = None  # None for the declared order.
     is_json = True  # Sets are written in JSON's syntax only.
 
     def __init__(self, whitespace: Language, extra_properties: bool) -> None:
@@ -90,7 +93,8 @@ class Writer:
         self.rules: dict[Shape, int] = {}
         self.unwritten: list[tuple[Array | Object, Rule, str]] = []
         self.place = "#"  # Of the subschema that is being written.
-        self.rivals = Rivals(self.is_closed)
+        self.unions = Unions(self)
+        self._undeclared: dict[Object, list[_Undeclared]] = {}
         self.warnings: list[str] = []
 
     def write(self, solver: Solver, root: Term, source: int, target: int) -> None:
@@ -104,6 +108,10 @@ class Writer:
                     arrays.write(self, shape, rule)
                 else:
                     self.object(shape, rule)
+            if not self.unwritten:
+                self.unions.write()
+            if self.any_order:
+                check_steps_for(len(self.nfa.edges))
 
     def root(self, term: Term, source: int, target: int) -> None:
         self.value(term, source, target)
@@ -152,8 +160,8 @@ class Writer:
 
     def one_of(self, shapes: Sequence[Shape], source: int, target: int) -> None:
         spend(4 + 4 * len(shapes))
-        if self.keys_in_states and len(shapes) > 1:
-            self.rivals.note(self.solver, shapes)
+        if self.any_order and len(shapes) > 1:
+            self.unions.note(shapes, self.any_order)
         texts: list[str] = []
         numerals: list[str] = []
         for shape in shapes:
@@ -235,18 +243,19 @@ class Writer:
                 fallback = self.nfa.add_rule(shape.most - 1 if shape.most else None)
                 declared = self.members_in(shape, names, self.member, any_order=False)
                 self.sequence(fallback, "{}", shape.most, declared)
-                warning = declared_order_warning(self.place, SHARED_FRAME)
-                sets.write_object(self, shape, names, rule, fallback.start, warning)
+                self.unions.write_set(shape, names, rule, fallback.start)
             else:
                 self.sequence(rule, "{}", shape.most, self.members(shape, names, self.member))
 
     def has_set(self, shape: Object, names: list[str]) -> bool:
-        if self.keys_in_states is None or not self.is_json:
+        if self.any_order is None or not self.fits_set(shape, names):
             return False
-        in_states = self.keys_in_states if shape in self.rivals.objects else FEW_KEYS
+        return len(names) > self.unions.keys_in_states.get(shape, FEW_KEYS)
+
+    def fits_set(self, shape: Object, names: list[str]) -> bool:
         # Otherwise the shortest completion would depend on which optional keys are left.
         is_simple = shape.fewest <= max(len(shape.required), 1) and not shape.contains
-        return is_simple and in_states < len(names) <= SET_BITS and shape.most != 0
+        return self.is_json and is_simple and len(names) <= SET_BITS and shape.most != 0
 
     def is_closed(self, shape: Object) -> bool:
         return shape.declared is not None and not self.extra_properties
@@ -270,19 +279,21 @@ class Writer:
 
     def members(self, shape: Object, names: list[str], write: WriteMember) -> Elements[_Members]:
         """In any order, if that is wanted and there are few enough keys for states."""
-        any_order = self.keys_in_states is not None and len(names) <= self.keys_in_states
-        if self.keys_in_states is not None and not any_order:
+        if self.any_order is None:
+            return self.members_in(shape, names, write, any_order=False)
+        most = self.unions.keys_in_states.get(shape, self.any_order.keys_in_states)
+        if len(names) > most:
             reason = f"there are over {SET_BITS}"
             if len(names) <= SET_BITS:
-                reason = f"this kind of object can have only {self.keys_in_states} in any order"
+                reason = f"this kind of object can have only {most} in any order"
             self.warnings.append(declared_order_warning(self.place, reason))
-        return self.members_in(shape, names, write, any_order=any_order)
+        return self.members_in(shape, names, write, any_order=len(names) <= most)
 
     def members_in(
         self, shape: Object, names: list[str], write: WriteMember, *, any_order: bool
     ) -> Elements[_Members]:
         nfa = self.nfa
-        extras = [] if self.is_closed(shape) else self.undeclared(shape)
+        extras = self.undeclared(shape)
         fewest = shape.fewest if shape.fewest > len(shape.required) else 0
         if extras and fewest > len(names) + 1:
             reason = "undeclared keys would have to differ from each other"
@@ -342,8 +353,12 @@ class Writer:
         start = _Members(0, fewest, frozenset(range(len(shape.contains))), True)
         return Elements(start, may_close, write_next)
 
-    def undeclared(self, shape: Object) -> list[tuple[Language, Term, frozenset[int]]]:
-        """Kinds of member that are not named: their keys, values, and the `contains` they meet."""
+    def undeclared(self, shape: Object) -> list[_Undeclared]:
+        if shape not in self._undeclared:
+            self._undeclared[shape] = [] if self.is_closed(shape) else self._kinds_of_member(shape)
+        return self._undeclared[shape]
+
+    def _kinds_of_member(self, shape: Object) -> list[_Undeclared]:
         regions = [(ANY_TEXT, ANYTHING)]
         for keys, term in shape.others:
             inside = [(region & keys, conjoin(held, term)) for region, held in regions]

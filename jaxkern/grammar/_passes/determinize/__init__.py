@@ -25,8 +25,9 @@ or does neither, whichever rule reads it. `conflicts` checks that for every entr
 
 `subsets` drives the construction. `states` numbers the sets, `entries` makes their transitions,
 `calls` makes the pushes and their returns, `exits` finds which returns a call needs,
-`own_frames` makes the guards of sets and minimums, and `free_text` marks the states where the mask
-has a shortcut.
+`tries` finds the transitions that many states share, and `free_text` marks the states where the
+mask has a shortcut. `own_frames` makes the guards of sets and minimums, from `set_keys`, and
+`shared_sets` makes those of a union's set, from `branches`.
 """
 
 from jaxkern.grammar._passes.determinize.conflicts import Conflict, Conflicts, OnConflict

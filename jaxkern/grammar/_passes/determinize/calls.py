@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, Item, Push
 from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
@@ -36,6 +36,8 @@ class Calls:
         self._length, self._rule_end = distances.length, distances.rule_end
         self.has_detours = False  # Whether a detour has overestimated a need.
         self._callers: dict[int, list[_Call]] = {}  # By the callee's first state.
+        self._first_states: dict[int, int] = {}
+        self._states_after: dict[tuple[Item, ...], int] = {}
 
     def call_of(
         self, pushes: list[Push], carried: list[Item], is_detour: bool, set_info: Sequence[int] = ()
@@ -50,9 +52,9 @@ class Calls:
         targets: dict[int, list[Item]] = {}
         after: dict[int, int] = {}  # The shortest completion of the caller, once each rule ends.
         for item, inside in pushes:
-            rule = rule_end[inside]
+            rule = rule_end[inside & STATE_MASK]
             targets.setdefault(rule, []).append(item)
-            length = self._length[item & STATE_MASK] + (item >> STATE_BITS)
+            length = self._length[item & STATE_MASK] + (item >> RESIDUAL_SHIFT)
             after[rule] = min(length, after.get(rule, NEVER))
         in_frame = least = min(after.values())
         if is_detour:
@@ -77,12 +79,51 @@ class Calls:
                 residual = {
                     rule: n if n in (0, NEVER) else _LARGE_RESIDUAL for rule, n in residual.items()
                 }
-            seeds = [s | residual[rule_end[s]] << STATE_BITS for _, s in pushes]
+            seeds = [s + (residual[rule_end[s & STATE_MASK]] << RESIDUAL_SHIFT) for _, s in pushes]
         callee = states.state_of(seeds + carried)
         self._table.words[offset + _table.CALLEE] = callee
         self._callers.setdefault(callee, []).append(call)
         self._add_returns(call, self._exits.of(callee))
         return offset
+
+    def call_of_one_rule(self, returns: tuple[Item, ...], inside: int) -> int | None:
+        """As `call_of`, but quicker, for pushes that all enter one state. None if none can end."""
+        states, exits = self._states, self._exits
+        after = min([self._length[to & STATE_MASK] + (to >> RESIDUAL_SHIFT) for to in returns])
+        if after >= NEVER:
+            return None
+        spend(6 + 4 * len(returns))
+        callee = self._first_states.get(inside)
+        if callee is None:
+            depth, states.residual_depth = states.residual_depth, 0
+            callee = self._first_states[inside] = states.state_of([inside])
+            states.residual_depth = depth
+        state = self._states_after.get(returns)
+        if state is None:
+            state = self._states_after[returns] = states.state_of(returns)
+        exit_ = exits.of(callee).bit_length() - 1
+        offset = self._table.add_call_with_return(callee, after, exit_, state)
+        if state in exits.only_rule:
+            exits.only_rule[offset] = exits.only_rule[state]
+        else:
+            exits.depend(offset, [state << PAYLOAD_SHIFT | MOVE])
+        return offset
+
+    def opening_of_set(
+        self, pushes: list[Push], is_detour: bool, *, required: int, need: int
+    ) -> int:
+        """The entry that makes `pushes` and an empty set, whose first keys are `required`."""
+        info = [required, _table.DEAD, 0, 0] + [NEVER] * (-(-required // 4) * 4)
+        call = self.call_of(pushes, [], is_detour, info)
+        callee = self._table.words[call + _table.CALLEE] << PAYLOAD_SHIFT | MOVE
+        return self.behind_guard(_table.OPEN_SET, call, callee, need)
+
+    def behind_guard(self, kind: int, call: int, entry: int, need: int) -> int:
+        """The entry of a guard that adds to the need as a call is made."""
+        spend(3)
+        guard = self._table.add_guard(kind, call, entry, need)
+        self._exits.depend(guard, [call << PAYLOAD_SHIFT | _table.PUSH])
+        return guard << PAYLOAD_SHIFT | _table.GUARD
 
     def add_new_returns(self) -> None:
         """Gives every call a return for each exit that its callee has since been found to reach."""

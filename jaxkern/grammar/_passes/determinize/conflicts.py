@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._passes.determinize.deferral import Deferral
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, Item, Push
 from jaxkern.grammar._passes.distances import Distances
 
 # All that one symbol leads to: any pushes, and then any items in the same frame.
@@ -73,7 +73,7 @@ class Resolver:
         self.found = Conflicts()
 
     def need(self, item: Item) -> int:
-        return self._length[item & STATE_MASK] + (item >> STATE_BITS)
+        return self._length[item & STATE_MASK] + (item >> RESIDUAL_SHIFT)
 
     def sides_of(self, targets: Targets) -> Sides:
         sides = Sides([], [], [], [])

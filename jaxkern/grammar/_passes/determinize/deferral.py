@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from jaxkern.grammar._limits import check_states, spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, Item, Push
 from jaxkern.grammar._passes.distances import NEVER, Distances
 
 
@@ -147,7 +147,7 @@ class Deferral:
         return len(self._stack(item & STATE_MASK)) - 1
 
     def _need(self, item: Item) -> int:
-        return self.distances.length[item & STATE_MASK] + (item >> STATE_BITS)
+        return self.distances.length[item & STATE_MASK] + (item >> RESIDUAL_SHIFT)
 
     def _number(self, stack: tuple[int, ...]) -> int:
         nfa, distances = self.nfa, self.distances

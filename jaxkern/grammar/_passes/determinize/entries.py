@@ -8,15 +8,15 @@ while it is at most 4, and then nowhere:
 """
 
 import dataclasses
-from collections.abc import Sequence
 from itertools import compress
+from typing import cast
 
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED, Symbols
 from jaxkern.grammar._passes.determinize.calls import Calls
 from jaxkern.grammar._passes.determinize.conflicts import Resolver, Targets
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.items import STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.items import STATE_MASK, TAG_MASK, Item
 from jaxkern.grammar._passes.determinize.own_frames import OwnFrames
 from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
@@ -67,6 +67,9 @@ class Entries:
         self._exits, self._states, self._calls = exits, states, calls
         self._max_count, self._rule_end = distances.max_count, distances.rule_end
         self._length = distances.length
+        self._special_states = {*nfa.ends, *nfa.adds, *nfa.switches}
+        self._special_rules = {nfa.end, *(rule.end for rule in nfa.sets.values())}
+        self._special_rules |= {rule.end for rule in nfa.minimums.values()}
         self._entries: dict[Targets, int] = {}
         self._detour_entries: dict[Targets, int] = {}
         self._pushes: dict[tuple[tuple[tuple[Item, int], ...], int], Pushes] = {}
@@ -74,7 +77,7 @@ class Entries:
     def entries_of(self, targets: dict[Symbols, Targets]) -> dict[Symbols, int]:
         """The entry for each of some disjoint sets of symbols."""
         known = self._entries.get
-        return {on: known(group) or self._entry_of(group) for on, group in targets.items()}
+        return {on: known(group) or self.entry_of(group) for on, group in targets.items()}
 
     def pushes_of(self, calls: tuple[tuple[Item, int], ...], need: int) -> Pushes:
         """`calls` pairs each item to return to with the start of the rule that is called.
@@ -84,7 +87,8 @@ class Entries:
         length, need_of = self._length, self._resolver.need
         # Only a push that takes at most this many bytes to complete must have an exact need.
         exact_within = NEVER
-        if self._nfa.has_rough_needs:
+        # The residuals of a shared set are many, and each would make a copy of the callees.
+        if self._nfa.has_rough_needs or calls[0][0] & TAG_MASK:
             exact_within = need if any(need_of(to) + length[r] <= need for to, r in calls) else 0
         pushes = self._pushes.get((calls, exact_within))
         if pushes is None:
@@ -106,7 +110,7 @@ class Entries:
 
     def push_entries(self, pushes: Pushes) -> dict[Symbols, int]:
         blocks = pushes.blocks.items()
-        return {on: self._entry_of(group, bool(on & pushes.detours)) for on, group in blocks}
+        return {on: self.entry_of(group, bool(on & pushes.detours)) for on, group in blocks}
 
     def push_row_of(self, pushes: Pushes) -> int:
         if not pushes.row:
@@ -117,28 +121,57 @@ class Entries:
                 self._exits.depend(-pushes.row, list(entries.values()))
         return pushes.row
 
-    def _entry_of(self, targets: Targets, is_detour: bool = False) -> int:
+    def entry_of(self, targets: Targets, is_detour: bool = False) -> int:
         entries = self._detour_entries if is_detour else self._entries
         entry = entries.get(targets)
+        if entry is not None:
+            return entry
+        max_count, is_bounded = self._max_count, False
+        for target in targets:
+            item = target if isinstance(target, int) else target[0]
+            is_bounded |= max_count[item & STATE_MASK] != UNBOUNDED
+        entry = None if is_bounded else self._plain_entry(targets)
         if entry is None and self._own_frames:
-            entry = self._own_frames.set_entry(targets, self._entry_of)
-        if entry is None:
-            spend(4 + len(targets))
-            items = [target if isinstance(target, int) else target[0] for target in targets]
-            for item in items:
-                if self._max_count[item & STATE_MASK] != UNBOUNDED:
-                    entry = self._guarded_entry(targets, items)
-                    break
-            else:
-                entry = self._unguarded_entry(targets, is_detour)
+            entry = self._own_frames.set_entry(targets, self.entry_of)
+        if entry is None and is_bounded:
+            entry = self._guarded_entry(targets)
+        elif entry is None:
+            entry = self._unguarded_entry(targets, is_detour)
         entries[targets] = entry
         return entry
 
-    def _guarded_entry(self, targets: Targets, items: Sequence[Item]) -> int:
+    def _plain_entry(self, targets: Targets) -> int | None:
+        """Most entries just move, or enter one rule that has no set or minimum. None for others."""
+        first, deferral = targets[0], self._states.deferral
+        if deferral and (
+            len(targets) > 1 or not isinstance(first, int) or deferral.is_stacked(first)
+        ):
+            return None
+        if isinstance(first, int):
+            for item in targets:
+                if not isinstance(item, int) or item & STATE_MASK in self._special_states:
+                    return None
+            items = cast("tuple[Item, ...]", targets)
+            if (
+                first & TAG_MASK
+                and self._own_frames
+                and not self._own_frames.shared.keeps_context(items)
+            ):
+                return None
+            spend(4 + len(targets))
+            return self._states.state_of(items) << PAYLOAD_SHIFT | MOVE
+        returns = [push[0] for push in targets if not isinstance(push, int) and push[1] == first[1]]
+        if len(returns) < len(targets) or self._rule_end[first[1]] in self._special_rules:
+            return None
+        call = self._calls.call_of_one_rule(tuple(returns), first[1])
+        return None if call is None else call << PAYLOAD_SHIFT | PUSH
+
+    def _guarded_entry(self, targets: Targets) -> int:
         """Each target is allowed only up to the count that leaves room to finish after it."""
         counted, ends = self._nfa.counted, self._nfa.ends
         max_count, rule_end = self._max_count, self._rule_end
-        spend(4 + len(targets))
+        spend(8 + 2 * len(targets))
+        items = [target if isinstance(target, int) else target[0] for target in targets]
         bounds = []
         flag = 0
         for item in items:
@@ -150,12 +183,12 @@ class Entries:
             bounds.append(UNBOUNDED if bound == ends[rule_end[state]] else bound)
         tightest = min(bounds)
         if tightest == UNBOUNDED:
-            return self._unguarded_entry(targets) | flag
+            return (self._plain_entry(targets) or self._unguarded_entry(targets)) | flag
         rest = tuple(compress(targets, [bound > tightest for bound in bounds]))
-        beyond = self._entry_of(rest) if rest else DEAD
+        beyond = self.entry_of(rest) if rest else DEAD
         if tightest < 0:
             return beyond
-        within = self._unguarded_entry(targets) | flag
+        within = (self._plain_entry(targets) or self._unguarded_entry(targets)) | flag
         if self._own_frames:
             within = self._own_frames.counting_entry(rule_end[items[0] & STATE_MASK], within)
         offset = self._table.add_guard(COUNT_AT_MOST, tightest, within, beyond)
@@ -163,18 +196,12 @@ class Entries:
         return offset << PAYLOAD_SHIFT | GUARD
 
     def _unguarded_entry(self, targets: Targets, is_detour: bool = False) -> int:
-        first = targets[0]
-        if (
-            len(targets) == 1
-            and isinstance(first, int)
-            and first & STATE_MASK not in self._nfa.ends
-            and not (self._states.deferral and self._states.deferral.is_stacked(first))
-        ):
-            return self._states.state_of([first]) << PAYLOAD_SHIFT | MOVE  # Most entries.
+        spend(4 + len(targets))
         pushes, pops, moves, carried = self._resolver.resolve(targets)
         own = self._own_frames
         if pushes:
-            if own and (entry := own.push_entry(pushes, self._calls, self._entry_of)) is not None:
+            entry = own.push_entry(pushes, is_detour, self._calls, self.entry_of) if own else None
+            if entry is not None:
                 return entry
             return self._calls.call_of(pushes, carried, is_detour) << PAYLOAD_SHIFT | PUSH
         if pops:

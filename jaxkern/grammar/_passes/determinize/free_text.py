@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA, UNBOUNDED
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, Item
 from jaxkern.grammar._passes.determinize.states import States
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._regular.charset import PLAIN
@@ -38,7 +38,7 @@ class FreeTextMarks:
             return
         if region not in self._region_needs:
             self._region_needs[region] = max(self._length[s] for s in nfa.regions[region])
-        need = self._region_needs[region] + (item >> STATE_BITS)
+        need = self._region_needs[region] + (item >> RESIDUAL_SHIFT)
         if need < NEVER:
             if quoted and len(items) > 1:
                 quoted = self._quoted_rules >= {self._rule_end[i & STATE_MASK] for i in items}

@@ -9,9 +9,13 @@ that requires "a" and "b", whose members take 6 bytes each with their commas:
     {"a               -2                12        the key's own share is already spent in part
     {"a"               3                 6
     {"a":1             1                 6
+
+Where such a rule would share its frame, `shared_sets` takes over if it can. If not, a set gives way
+to its fallback, and a minimum is unrolled.
 """
 
 from collections.abc import Callable
+from typing import cast
 
 from jaxkern.grammar import _table
 from jaxkern.grammar._limits import spend
@@ -19,10 +23,12 @@ from jaxkern.grammar._nfa import NFA, Symbols
 from jaxkern.grammar._passes.determinize.calls import Calls
 from jaxkern.grammar._passes.determinize.conflicts import Targets
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.items import STATE_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.items import STATE_MASK, TAG_MASK, Item, Push
+from jaxkern.grammar._passes.determinize.set_keys import SetKeys
+from jaxkern.grammar._passes.determinize.shared_sets import SharedSets
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
-from jaxkern.grammar._table import COUNTS, DEAD, GUARD, MOVE, PAYLOAD_SHIFT, PUSH
+from jaxkern.grammar._table import COUNTS, DEAD, GUARD, PAYLOAD_SHIFT, PUSH
 
 
 class SharedMinimum(Exception):
@@ -34,35 +40,36 @@ class SharedMinimum(Exception):
 
 class OwnFrames:
     def __init__(self, nfa: NFA, distances: Distances, table: TableBuilder, exits: Exits) -> None:
-        self._nfa, self._table, self._exits = nfa, table, exits
+        self._nfa, self._table = nfa, table
         self._rule_end, self._length = distances.rule_end, distances.length
-        self._sets = {rule.end: rule for rule in nfa.sets.values()}
+        self.keys = SetKeys(nfa, distances)
+        self.shared = SharedSets(nfa, distances.rule_end, self.keys, table, exits)
+        self._sets = self.keys.rules
         self._minimums = {rule.end: rule for rule in nfa.minimums.values()}
-        self._options: dict[int, list[tuple[int, int]]] = {}
         self.warnings: set[str] = set()
 
-    def lengths_less_keys(self) -> list[int]:
-        """Each state's length. In a required key, the frame's need has that member's."""
-        lengths = self._length.copy()
-        for state, key in self._nfa.in_required_key.items():
-            if lengths[state] < NEVER:
-                lengths[state] -= self._share(self._rule_end[state], key)
-        return lengths
-
-    def with_fallbacks(
-        self, calls: list[tuple[Item, int]], read: Symbols
-    ) -> list[tuple[Item, int]]:
-        """The calls of a state whose edges `read` those symbols, with no set in a shared frame."""
+    def rules_to_call(self, calls: list[tuple[Item, int]], read: Symbols) -> list[tuple[Item, int]]:
+        """The calls of a state whose edges `read` those bytes, with no set where none can be."""
         nfa, rules = self._nfa, {rule for _, rule in calls}
+        replaced: dict[int, int] = {}
         for rule in sorted(r for r in rules if r in nfa.sets or r in nfa.minimums):
+            if rule in replaced:
+                continue
             spend(len(rules))
             first = nfa.first_symbols(rule)
-            is_shared = any(first & nfa.first_symbols(other) for other in rules - {rule})
-            if is_shared or first & read or nfa.max_deferred:
-                if rule in nfa.minimums:
-                    raise SharedMinimum(rule)
+            together = frozenset([other for other in rules if first & nfa.first_symbols(other)])
+            if not first & read and not nfa.max_deferred:
+                if len(together) == 1:
+                    continue
+                replaced |= self.shared.branches.variants(together)
+            if rule in nfa.minimums:
+                raise SharedMinimum(rule)
+            if rule not in replaced:
                 self.warnings.add(nfa.sets[rule].warning)
-                calls = [(to, nfa.sets[r].fallback if r == rule else r) for to, r in calls]
+                replaced[rule] = nfa.sets[rule].fallback
+        if not replaced:
+            return calls
+        calls = [(to, replaced.get(rule, rule)) for to, rule in calls]
         return [(to, rule) for to, rule in calls if self._rule_end[rule] >= 0]
 
     def set_entry(self, targets: Targets, entry_of: Callable[[Targets], int]) -> int | None:
@@ -71,6 +78,8 @@ class OwnFrames:
         for item in targets:
             if not isinstance(item, int):
                 return None
+            if item & TAG_MASK:
+                return self.shared.entry(cast(tuple[Item, ...], targets), entry_of)
             state = item & STATE_MASK
             if state not in nfa.adds and state not in nfa.switches:
                 continue
@@ -78,9 +87,8 @@ class OwnFrames:
             if state in nfa.adds:
                 key, (target,) = nfa.adds[state], nfa.epsilons[state]
                 entry = entry_of((item - state + target, *others))
-                return self._guard(
-                    _table.ADD_TO_SET, key, entry, -self._share(self._rule_end[state], key)
-                )
+                share = self.keys.share(self._rule_end[state], key)
+                return self._guard(_table.ADD_TO_SET, key, entry, -share)
             entry = entry_of(others) if others else DEAD
             for key, option in reversed(self._options_of(state)):
                 chosen = entry_of((item - state + option, *others))
@@ -89,7 +97,7 @@ class OwnFrames:
         return None
 
     def push_entry(
-        self, pushes: list[Push], calls: Calls, entry_of: Callable[[Targets], int]
+        self, pushes: list[Push], is_detour: bool, calls: Calls, entry_of: Callable[[Targets], int]
     ) -> int | None:
         """None unless the callee has a set or a minimum."""
         end = self._rule_end[pushes[0][1]]
@@ -98,24 +106,25 @@ class OwnFrames:
             if need >= NEVER:
                 return DEAD
             call = calls.call_of(pushes, [], False)
-            return self._opening(_table.ADD_NEED, call, call << PAYLOAD_SHIFT | PUSH, need)
+            return calls.behind_guard(_table.ADD_NEED, call, call << PAYLOAD_SHIFT | PUSH, need)
         rule = self._sets.get(end)
         if rule is None:
             return None
-        need = sum(self._length[state] for state in rule.required)
+        if any(self._rule_end[inside] != end for _, inside in pushes):
+            return self.shared.push_entry(pushes, is_detour, calls)
+        need = self.keys.total(end)
         if need >= NEVER:
             return DEAD
         # The set is empty, so a switch is its first option.
         switches = self._nfa.switches
         pushes = [(to, self._options_of(s)[0][1] if s in switches else s) for to, s in pushes]
-        required = len(rule.required)
-        info = [required, DEAD, 0, 0] + [NEVER] * (-(-required // 4) * 4)
-        call, words = calls.call_of(pushes, [], False, info), self._table.words
-        if required:
+        entry = calls.opening_of_set(pushes, False, required=len(rule.required), need=need)
+        if rule.required:
             alive = tuple([state for state in rule.after_comma if self._rule_end[state] >= 0])
+            words = self._table.words
+            call = words[(entry >> PAYLOAD_SHIFT) + _table.VALUE]
             words[call + _table.COMMA_ENTRY] = entry_of(alive)
-        callee = words[call + _table.CALLEE] << PAYLOAD_SHIFT | MOVE
-        return self._opening(_table.OPEN_SET, call, callee, need)
+        return entry
 
     def pop_entry(self, end: int, entry: int) -> int:
         """Puts `entry`, which ends a rule, behind whatever that rule must test first."""
@@ -139,33 +148,14 @@ class OwnFrames:
             end = self._rule_end[items[0] & STATE_MASK]
             if end in self._sets:
                 words[offset + _table.FLAGS] |= _table.HAS_SET
+                if items[0] & TAG_MASK:
+                    continue  # The call of a shared set has no required keys for a plan to count.
                 for key in {in_key[i & STATE_MASK] for i in items if i & STATE_MASK in in_key}:
                     words[offset + _table.FLAGS] |= key + 1 << _table.KEY_SHIFT
-                    words[offset + _table.PLAN] = self._share(end, key)
-
-    def _share(self, end: int, key: int) -> int:
-        """What a key takes off the frame's need."""
-        required = self._sets[end].required
-        return self._length[required[key]] % NEVER if key < len(required) else 0
+                    words[offset + _table.PLAN] = self.keys.share(end, key)
 
     def _options_of(self, switch: int) -> list[tuple[int, int]]:
-        """Those that are alive, the required first, since they add nothing to the need."""
-        if switch not in self._options:
-            required = len(self._sets[self._rule_end[switch]].required)
-            self._options[switch] = sorted(
-                [
-                    (k, to)
-                    for k, to in self._nfa.switches[switch].options
-                    if self._rule_end[to] >= 0
-                ],
-                key=lambda option: (option[0] >= required, self._length[option[1]]),
-            )
-        return self._options[switch]
-
-    def _opening(self, kind: int, call: int, entry: int, need: int) -> int:
-        guard = self._guard(kind, call, entry, need)
-        self._exits.depend(guard >> PAYLOAD_SHIFT, [call << PAYLOAD_SHIFT | PUSH])
-        return guard
+        return self.keys.in_order(self._nfa.switches[switch].options)
 
     def _guard(self, kind: int, value: int, within: int, beyond: int) -> int:
         spend(3)

@@ -7,7 +7,7 @@ from jaxkern.grammar._limits import spend
 from jaxkern.grammar._nfa import NFA
 from jaxkern.grammar._passes.determinize.deferral import Deferral
 from jaxkern.grammar._passes.determinize.exits import Exits
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, Item
 from jaxkern.grammar._passes.distances import NEVER, Distances
 from jaxkern.grammar._passes.emit import TableBuilder
 from jaxkern.grammar._table import MOVE, PAYLOAD_SHIFT
@@ -52,7 +52,10 @@ class States:
             if len(reached) > 8:
                 spend(len(reached) // (8 if seed == state else 3))
             found.update(reached if seed == state else map((seed - state).__add__, reached))
-        items = tuple(sorted(found))
+        return self.offset_of(tuple(sorted(found)))
+
+    def offset_of(self, items: tuple[Item, ...]) -> int:
+        """The same for a closure, in order."""
         offset = self.offsets.get(items)
         if offset is None:
             offset = self.offsets[items] = self._table.add_state()
@@ -98,7 +101,7 @@ class States:
         words, add_state, offsets = self._table.words, self._table.add_state, self.offsets
         edges, stops, only_rule = self._nfa.edges, self._not_in_chains, self._exits.only_rule
         state = item & STATE_MASK
-        residual_bits, residual, rule = item - state, item >> STATE_BITS, self._rule_end[state]
+        residual_bits, residual, rule = item - state, item >> RESIDUAL_SHIFT, self._rule_end[state]
         first = offset
         while True:
             only_rule[offset] = rule

@@ -16,11 +16,12 @@ from jaxkern.grammar._passes.determinize.deferral import Deferral
 from jaxkern.grammar._passes.determinize.entries import NO_PUSHES, Entries, Pushes
 from jaxkern.grammar._passes.determinize.exits import Exits
 from jaxkern.grammar._passes.determinize.free_text import PLAIN_BYTES, FreeTextMarks
-from jaxkern.grammar._passes.determinize.items import STATE_BITS, STATE_MASK, Item
+from jaxkern.grammar._passes.determinize.items import RESIDUAL_SHIFT, STATE_MASK, TAG_MASK, Item
 from jaxkern.grammar._passes.determinize.own_frames import OwnFrames
 from jaxkern.grammar._passes.determinize.states import States
+from jaxkern.grammar._passes.determinize.tries import Split, Tries
 from jaxkern.grammar._passes.distances import NEVER, Distances
-from jaxkern.grammar._passes.emit import TableBuilder
+from jaxkern.grammar._passes.emit import Row, TableBuilder
 from jaxkern.grammar._regular.charset import partition
 from jaxkern.grammar._table import PAYLOAD_SHIFT, Table
 
@@ -59,6 +60,15 @@ def check_overlap(nfa: NFA, distances: Distances, boundary: int) -> None:
     ).explore()
 
 
+class _Rest(NamedTuple):
+    """What a state of a trie does with any byte but its letter."""
+
+    row: Row
+    entries: list[int]
+    read: Symbols
+    calls: tuple[tuple[Item, int], ...]
+
+
 class _SubsetConstruction:
     def __init__(
         self,
@@ -78,7 +88,7 @@ class _SubsetConstruction:
         if nfa.sets or nfa.minimums:
             self.own_frames = OwnFrames(nfa, distances, self.table, self.exits)
             if not deferral:  # That adds to the lengths as it goes, and allows no sets.
-                distances = distances._replace(length=self.own_frames.lengths_less_keys())
+                distances = distances._replace(length=self.own_frames.keys.lengths)
         self.length, self.rule_end = distances.length, distances.rule_end
         self.states = States(nfa, distances, self.table, self.exits, deferral, is_wanted)
         self.calls = Calls(distances, self.table, self.exits, self.states)
@@ -94,6 +104,9 @@ class _SubsetConstruction:
             self.own_frames,
         )
         self.free_text = FreeTextMarks(nfa, distances, self.table.words, self.states)
+        is_json = nfa.quoted and not (self.may_conflict or nfa.markers_win)
+        self.tries = Tries(nfa, distances) if is_json else None
+        self.rests: dict[tuple[Item, ...], _Rest] = {}
 
     def explore(self) -> None:
         states = self.states
@@ -101,7 +114,9 @@ class _SubsetConstruction:
         while states.unexpanded:
             while states.unexpanded:
                 offset, items, states.residual_depth = states.unexpanded.pop()
-                self.expand(offset, items)
+                split = self.tries.split(items) if self.tries else None
+                if not (split and self.expand_split(offset, items, split)):
+                    self.expand(offset, items)
             self.calls.add_new_returns()
 
     def finish(self) -> Determinized:
@@ -121,23 +136,19 @@ class _SubsetConstruction:
 
     def expand(self, offset: int, items: tuple[Item, ...]) -> None:
         """Fills in a state's record and its transitions, which may find new states."""
-        nfa, words, rule_end = self.nfa, self.table.words, self.rule_end
+        nfa, rule_end = self.nfa, self.rule_end
         edges: dict[Symbols, list[Item]] = {}
         calls: list[tuple[Item, int]] = []
         read = overlap = visited = 0
-        need = NEVER
         marker_ends = self.marker_ends(items) if nfa.markers_win else 0
         for item in items:
             state = item & STATE_MASK
             residual_bits = item - state
-            length = self.length[state] + (item >> STATE_BITS)
-            if length < need:
-                need = length
             visited += len(nfa.edges[state])
             for symbols, target in nfa.edges[state]:
                 if rule_end[target] < 0:
                     continue
-                if symbols & marker_ends and self.gives_way(state, target):
+                if marker_ends and symbols & marker_ends and self.gives_way(state, target):
                     symbols &= ~marker_ends
                     if not symbols:
                         continue
@@ -152,18 +163,14 @@ class _SubsetConstruction:
                 for rule, target in nfa.calls[state]:
                     if rule_end[rule] >= 0 and rule_end[target] >= 0:
                         calls.append((residual_bits + target, rule))
-            if state in nfa.free_text:
-                self.free_text.mark(offset, item, items)
-        words[offset + _table.NEED] = need
-        if nfa.end in items:
-            words[offset + _table.FLAGS] |= _table.ACCEPTING
+        need = self.describe(offset, items)
         spend(8 + 2 * len(items) + len(calls) + 2 * len(edges) + visited // 4)
 
         if overlap:
             edges = {block: [*chain(*groups)] for block, groups in partition(edges.items())}
             spend(sum(map(len, edges.values())) // 16)
         if calls and self.own_frames:
-            calls = self.own_frames.with_fallbacks(calls, read)
+            calls = self.own_frames.rules_to_call(calls, read)
         pushes = self.entries.pushes_of(tuple(calls), need) if calls else NO_PUSHES
         if read & pushes.symbols:
             targets = self.merged(pushes, edges, need)
@@ -171,6 +178,8 @@ class _SubsetConstruction:
         else:
             targets = {symbols: tuple(items) for symbols, items in edges.items()}
         entries = self.entries.entries_of(targets)
+        if self.own_frames and items[0] & TAG_MASK:
+            self.own_frames.shared.spend_on_paths(entries.values())
         push_row = self.entries.push_row_of(pushes) if pushes.symbols else 0
         if self.may_conflict:
             every_entry = entries | self.entries.push_entries(pushes)
@@ -178,6 +187,61 @@ class _SubsetConstruction:
         if offset not in self.exits.only_rule:
             self.exits.depend(offset, [*entries.values(), -push_row << PAYLOAD_SHIFT])
         self.table.set_transitions(offset, entries, push_row)
+
+    def expand_split(self, offset: int, items: tuple[Item, ...], split: Split) -> bool:
+        """As `expand`, for a state of a trie. False if some byte both pushes and is just read."""
+        rest = self.rests.get(split.rests) or self.rest_of(split.rests)
+        need = self.describe(offset, items)
+        pushes = self.entries.pushes_of(rest.calls, need) if rest.calls else NO_PUSHES
+        if rest.read & pushes.symbols:
+            return False
+        spend(12 + 2 * len(items))
+        entry = self.states.offset_of(split.targets) << PAYLOAD_SHIFT | _table.MOVE
+        words = self.table.words
+        push_row = self.entries.push_row_of(pushes) if pushes.symbols else 0
+        if offset not in self.exits.only_rule:
+            self.exits.depend(offset, [entry, *rest.entries, -push_row << PAYLOAD_SHIFT])
+        if self.own_frames and items[0] & TAG_MASK:
+            self.own_frames.shared.spend_on_paths(rest.entries)
+        words[offset + _table.SYMBOL] = split.letter.bit_length() - 1
+        words[offset + _table.ENTRY] = entry
+        self.table.set_row(offset, rest.row, push_row)
+        return True
+
+    def rest_of(self, rests: tuple[Item, ...]) -> _Rest:
+        assert self.tries
+        rule_end, edges, calls = self.rule_end, [], []
+        for item in rests:
+            bits, (own_edges, own_calls) = item & ~STATE_MASK, self.tries.rests[item & STATE_MASK]
+            edges += [(on, bits + to) for on, to in own_edges if rule_end[to] >= 0]
+            calls += [(bits + to, r) for r, to in own_calls if min(rule_end[r], rule_end[to]) >= 0]
+        spend(4 + 2 * len(edges) + len(calls))
+        targets: dict[Symbols, Targets] = dict(partition(edges))
+        read = sum(targets)
+        if calls and self.own_frames:
+            calls = self.own_frames.rules_to_call(calls, read)
+        entries = self.entries.entries_of(targets)
+        self.rests[rests] = _Rest((*entries.items(),), [*entries.values()], read, (*calls,))
+        return self.rests[rests]
+
+    def describe(self, offset: int, items: tuple[Item, ...]) -> int:
+        """Writes a state's need, which it returns, and its flags."""
+        nfa, words, length, need = self.nfa, self.table.words, self.length, NEVER
+        lead = None
+        if self.own_frames and items[0] & TAG_MASK:
+            lead = self.own_frames.shared.branches.context_of(items[0]).lead
+        for item in items:
+            state = item & STATE_MASK
+            own = length[state] + (item >> RESIDUAL_SHIFT)
+            if own < need:
+                need = own
+            # Plain text may change the lead, and so the need, unless the lead itself takes it.
+            if state in nfa.free_text and lead in (None, self.rule_end[state]):
+                self.free_text.mark(offset, item, items)
+        words[offset + _table.NEED] = need
+        if nfa.end in items:
+            words[offset + _table.FLAGS] |= _table.ACCEPTING
+        return need
 
     def marker_ends(self, items: tuple[Item, ...]) -> Symbols:
         """The bytes that would complete a marker."""
