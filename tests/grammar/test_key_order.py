@@ -144,7 +144,7 @@ def test_a_union_that_cannot_share_a_set_keeps_the_declared_order(branches):
     assert grammar.matches(written("abcdefghi"))
 
 
-def test_the_attempts_share_one_limit(monkeypatch):
+def test_the_attempts_spend_two_limits_at_most(monkeypatch):
     left = []
     translate = json_schema.translate
 
@@ -158,7 +158,7 @@ def test_the_attempts_share_one_limit(monkeypatch):
         grammar = in_any_order(record("abcdefgh", minProperties=3))
     assert grammar.matches(written("abc")) and not grammar.matches(written("cba"))
     first, declared, last = left
-    assert first == 100_000 and declared < 200_000 and last < declared - 200_000 // 3
+    assert first == declared == 200_000 and last < declared
 
 
 def test_a_set_that_would_share_its_frame_keeps_the_declared_order():

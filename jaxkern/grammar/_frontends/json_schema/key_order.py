@@ -5,6 +5,7 @@ object that can have no set takes a state for each set of its keys, if it has fe
 its declared order, with a warning.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -35,20 +36,20 @@ def in_key_order(
 ) -> tuple[T, list[str]]:
     """The best result of `build` within the compiler's limits, and its warnings.
 
-    `build` takes None for the declared order. All the attempts share one limit of steps.
+    `build` takes None for the declared order. The first attempt at any order has a limit of steps
+    to itself, so that a schema which compiles in the declared order is never refused in any.
     """
     if not isinstance(key_order, str) or key_order not in ("declared", "any"):
         raise ValueError(f"{caller}: key_order must be 'declared' or 'any', got {shown(key_order)}")
-    with metered(place):
-        if key_order == "declared":
-            return build(None)
-        limit = steps_left()
-        with allowance(limit // 2):
+    if key_order == "any":
+        with contextlib.suppress(LimitError), metered(place):
             return build(_EVERY_MEANS)
+    with metered(place):
         # This comes before the last attempt, which could otherwise use up its steps and then fail.
         result, messages = build(None)
-        # A union's steps are slower than most, so the last attempt leaves some unspent.
-        with allowance(steps_left() - limit // 3):
+        if key_order == "declared":
+            return result, messages
+        with allowance(steps_left()):
             return build(CHEAP_MEANS)
     reason = "any order passes the compiler's limits"
     return result, [*messages, declared_order_warning(place, reason)]
