@@ -30,7 +30,7 @@ COLUMNS = 16
 ROW, SYMBOL, ENTRY, NEED, FLAGS, TEXT_COUNT, TEXT_NEED, PLAN = range(8)
 # In FREE_TEXT, plain text is allowed just if its length is at most the state's room and keeps the
 # frame's count within TEXT_COUNT, and the NEED after it is at most TEXT_NEED. In any other state,
-# the planner puts the reach there.
+# the planner puts the reach there. In FREE_TEXT it may set the top bit, automaton.h's kHasSink.
 ACCEPTING, QUOTED, FREE_TEXT, HAS_SET = 1, 2, 4, 8
 # The guide's planner sets these flags, and PLAN: see jaxkern/_guide/plans.py. PLAN is one more than
 # the tokens, or 0 for no plan, then what the joined plan saves, and then the exit. A plan that ends
