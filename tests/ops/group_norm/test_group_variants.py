@@ -68,7 +68,7 @@ def check_repeated(rng, axis, samples, channels, positions, repeats, dtype, **ke
     """Repeated positions keep their statistics, so a small oracle checks a large call."""
     shape = shape_of(axis, samples, channels, positions)
     along = shape.index(positions)
-    args = arguments(rng, shape, dtype, axis)
+    args = arguments(rng, shape, (dtype, "float32", "float32"), axis)  # the sums would overflow f16
     keywords |= {"channel_axis": axis, "activation": "silu"}
 
     def repeated(x, weight, bias, dy):
