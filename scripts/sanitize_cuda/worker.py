@@ -27,7 +27,12 @@ IGNORED = [
 ]
 # One needs CUDA graphs, which are turned off, and the other 100,000 cheap launches.
 DESELECTED = ["test_in_a_cuda_graph", "leak_nothing"]
-FIRST = "tests/ops/test_variants.py"
+# Between them, these launch nearly every kernel. They run first, and whatever their size.
+VARIANTS = ["variants", "test_each_cuda_kernel"]
+
+
+def _launches_variants(item: pytest.Item) -> bool:
+    return any(name in item.nodeid for name in VARIANTS)
 
 
 def _is_wanted(item: pytest.Item) -> bool:
@@ -52,7 +57,7 @@ class Share:
         yield None
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = sorted(filter(_is_wanted, session.items), key=lambda item: FIRST not in item.nodeid)
+        items = sorted(filter(_is_wanted, session.items), key=_launches_variants, reverse=True)
         (self.folder / "total").write_text(str(len(items)))
         for item, following in itertools.pairwise(self._claims(items)):
             if time.time() > self.deadline:
@@ -81,7 +86,7 @@ class SizeLimit:
                 pytest.skip(f"over {self.megabytes} MB")
             return compiled
 
-        if FIRST not in request.node.nodeid and self.megabytes < math.inf:
+        if not _launches_variants(request.node) and self.megabytes < math.inf:
             monkeypatch.setattr(Lowered, "compile", compile_small)
 
 
