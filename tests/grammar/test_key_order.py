@@ -196,6 +196,18 @@ def test_a_key_that_cannot_be_written_is_left_out():
     assert grammar.matches(written("ba")) and not grammar.matches(written(["\ud800"]))
 
 
+@pytest.mark.filterwarnings("ignore:.*declared order")
+def test_the_count_of_an_object_may_rule_out_some_branches_of_its_value():
+    inner = {"anyOf": [record("abc", "abc"), record("bcd", "bcd")]}
+    bounded = {"type": "object", "required": ["z"], "maxProperties": 4}
+    schema = {"anyOf": [bounded, {"type": "object", "properties": {"v": inner}}]}
+    grammar, is_valid = in_any_order(schema, extra_properties=True), Judge(schema)
+    for before, names, after in itertools.product(range(5), ["cba", "dcb", "cb"], ["", "z"]):
+        value = dict.fromkeys("pqrs"[:before], 1) | {"v": dict.fromkeys(names, 1)}
+        text = json.dumps(value | dict.fromkeys(after, 1))
+        assert grammar.matches(text) == is_valid(text), text
+
+
 def test_a_union_finishes_on_any_budget_that_starts(rng):
     names = {"cat": ["name", "lives", *"abcdefgh"], "horse": ["name", "height", *"abcdefgh"]}
     schema = {"anyOf": [tagged(kind, own, own[:2]) for kind, own in names.items()]}

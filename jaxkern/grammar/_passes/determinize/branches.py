@@ -68,7 +68,7 @@ class Branches:
                 self._unions_of.setdefault(start, []).append(number)
         # For each union, by the ends of the rules.
         self.keys_of: list[dict[int, BranchKeys]] = [{} for _ in nfa.unions]
-        self.union_of: dict[frozenset[int], int] = {}  # By the ends of the rules that open a frame.
+        self._by_ends: dict[frozenset[int], int] = {}  # The union of the rules that open a frame.
         self._variants: dict[frozenset[int], dict[int, int]] = {}
         self._contexts: list[Context] = []
         self._tags: dict[Context, int] = {}
@@ -94,8 +94,15 @@ class Branches:
             if in_common.bit_count() > MAX_DISPUTED_KEYS < len([*a.disputes(b)]):
                 return {}
         self.keys_of[number] |= keys_of
-        self.union_of.setdefault(frozenset(keys_of), number)
+        self._by_ends.setdefault(frozenset(keys_of), number)
         return {start: branch.start for start, branch in branches.items()}
+
+    def union_of(self, ends: frozenset[int]) -> int:
+        """For some of the rules that `variants` has given: a caller's count may rule out others."""
+        if ends not in self._by_ends:
+            spend(len(ends) * len(self._by_ends) // 4)
+            self._by_ends[ends] = next(n for given, n in self._by_ends.items() if ends <= given)
+        return self._by_ends[ends]
 
     def _keys_of(self, branch: Branch) -> BranchKeys:
         spend(4 + len(branch.names))

@@ -57,7 +57,7 @@ class SharedSets:
     def push_entry(self, pushes: list[Push], is_detour: bool, calls: Calls) -> int:
         """The entry that opens rules that `Branches.variants` has given."""
         rule_end, keys, switches = self._rule_end, self._keys, self._nfa.switches
-        union = self.branches.union_of[frozenset([rule_end[inside] for _, inside in pushes])]
+        union = self.branches.union_of(frozenset([rule_end[inside] for _, inside in pushes]))
         pushes = [(to, inside) for to, inside in pushes if keys.total(rule_end[inside]) < NEVER]
         if not pushes:
             return DEAD
