@@ -208,6 +208,21 @@ def test_the_count_of_an_object_may_rule_out_some_branches_of_its_value():
         assert grammar.matches(text) == is_valid(text), text
 
 
+@pytest.mark.parametrize("prefix", ['{"é', '{"\\n', '{"id":0,"é'])
+def test_a_budget_holds_after_a_union_strays_from_a_required_key(prefix):
+    # The first branch is the shorter, until an undeclared key costs it a null.
+    first = record(["id", "a"], ["id", "a"], additionalProperties={"type": "null"})
+    schema = {"anyOf": [first, record(["id", "abc", "x"], ["id", "abc"])]}
+    vocab = jk.Vocabulary([*(bytes([byte]) for byte in range(256)), b"<stop>"], stop_tokens=[256])
+    guide = jk.Guide(vocab, [in_any_order(schema, extra_properties=True)])
+    state = guide.start(np.zeros(24, int), max_tokens=np.arange(16, 40))
+    for byte in prefix.encode():
+        state = guide.advance(state, np.full(24, byte))
+    is_running = np.asarray(state.status) == jk.Status.RUNNING
+    assert is_running.any() and not is_running.all()
+    assert np.asarray(guide.bitmask(state))[is_running].any(axis=1).all()
+
+
 def test_a_union_finishes_on_any_budget_that_starts(rng):
     names = {"cat": ["name", "lives", *"abcdefgh"], "horse": ["name", "height", *"abcdefgh"]}
     schema = {"anyOf": [tagged(kind, own, own[:2]) for kind, own in names.items()]}

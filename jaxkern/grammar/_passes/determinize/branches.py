@@ -54,7 +54,7 @@ class Context(NamedTuple):
     union: int  # An index of `NFA.unions`.
     returns_alike: bool  # Whether the caller goes on in the same way, whichever branches end.
     lead: int  # The end of its rule.
-    # The set, if it is known. The items' residuals are then exact, and the frame needs nothing.
+    # The set, if it is known. The frame then needs nothing, and outside keys residuals are exact.
     known: int | None
     in_key: bool  # Whether the set is known, and the lead is heading for a key.
 
@@ -120,11 +120,15 @@ class Branches:
         if mark is None:
             keys_of = self.keys_of[context.union]
             spend(4 + len(keys_of[end].shares))
-            need = keys_of[end].length_of(~(context.known or 0))
-            if context.known is None:
+            own, lead, known = keys_of[end], keys_of[context.lead], context.known
+            # A key may stray from the known set in a call, whose return has no guard. The need
+            # there must not count on less than it will when the set is no longer known.
+            if known is None or context.in_key:
                 # The lead's keys may have taken more off the frame's need than this one's would.
-                disputes = keys_of[context.lead].disputes(keys_of[end])
-                need += sum(max(excess, 0) for _, excess in disputes)
+                need = own.length_of(-1) + sum(max(excess, 0) for _, excess in lead.disputes(own))
+                need -= lead.length_of(known or 0)
+            else:
+                need = own.length_of(~known)
             if context not in self._tags:
                 self._contexts.append(context)
                 self._tags[context] = len(self._contexts) << TAG_SHIFT + 1
