@@ -15,6 +15,14 @@ class Mbarrier {
   // By one thread. A ClusterSync must follow before another block stores to this one.
   __device__ void Init() { cuda::ptx::mbarrier_init(&state_, 1); }
 
+  // The same for an array. If each lane took one, racecheck would report a race at whatever address
+  // the other lanes hold in that register.
+  template <int kCount>
+  __device__ static void Init(Mbarrier* mbarriers) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) mbarriers[i].Init();
+  }
+
   // By one thread, once in each phase.
   __device__ void ArriveAndExpect(unsigned bytes) {
     // cuda::ptx's returns a 64-bit state, for which the backward norm has no registers to spare.
@@ -30,18 +38,12 @@ class Mbarrier {
   }
 
   // Stores `value` at `to` in the shared memory of block `rank`. The bytes count towards that
-  // block's copy of this mbarrier.
+  // block's copy of this mbarrier. One wide store is quicker than a store for each word.
   template <typename T>
   __device__ void StoreToRank(unsigned rank, T* to, const T& value) {
-    const auto words = BitCast<Pack<uint32_t, sizeof(T) / 4>>(value);
-#pragma unroll
-    for (int i = 0; i < sizeof(T) / 4; ++i) {
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-              RemoteAddress(to, rank) + 4 * i),
-          "r"(words[i]), "r"(RemoteAddress(this, rank))
-          : "memory");
-    }
+    static_assert(alignof(T) == sizeof(T));
+    StoreAsync(RemoteAddress(to, rank), BitCast<MachineWord<sizeof(T)>>(value),
+               RemoteAddress(this, rank));
   }
 
   // Copies global memory to this block's shared memory. Both addresses and the size are multiples
@@ -60,6 +62,29 @@ class Mbarrier {
     unsigned address = Address(local);
     asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
     return address;
+  }
+
+  __device__ static void StoreAsync(unsigned to, uint32_t word, unsigned mbarrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to),
+        "r"(mbarrier), "r"(word)
+        : "memory");
+  }
+
+  __device__ static void StoreAsync(unsigned to, uint2 word, unsigned mbarrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::
+            "r"(to),
+        "r"(mbarrier), "r"(word.x), "r"(word.y)
+        : "memory");
+  }
+
+  __device__ static void StoreAsync(unsigned to, uint4 word, unsigned mbarrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+        "r"(mbarrier), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+        : "memory");
   }
 
   uint64_t state_;

@@ -92,10 +92,14 @@ __device__ __forceinline__ Pack<T, N> LoadUnaligned(const T* from) {
     for (int i = 0; i < kStep; ++i) words[at + i] = step[i];
   }
 #pragma unroll
-  for (int shift = kStep / 2; shift > 0; shift /= 2) {
+  for (int shift = kStep / 2; shift > 0; --shift) {  // by two words, and then by one
+    const bool is_shifted = offset & 4 * shift;
 #pragma unroll
-    for (int i = 0; i < kWords + shift; ++i)
-      words[i] = offset & 4 * shift ? words[i + shift] : words[i];
+    for (int i = 0; i < kWords + shift; ++i) {
+      // Both are read first, or the compiler would select an index, and use local memory for it.
+      const uint32_t word = words[i], later = words[i + shift];
+      words[i] = is_shifted ? later : word;
+    }
   }
   Pack<uint32_t, kWords> shifted;
 #pragma unroll

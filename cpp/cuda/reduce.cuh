@@ -94,7 +94,7 @@ class RowReducer {
       : shared_(static_cast<Values*>(shared)), cluster_(cluster) {
     if constexpr (kMayCluster) {
       if (IsClustered()) {
-        if (threadIdx.x < 2) Mbarriers()[threadIdx.x].Init();
+        if (threadIdx.x == 0) Mbarrier::Init<2>(Mbarriers());
         ClusterSync();
       }
     }

@@ -15,7 +15,7 @@ class SplitReducer {
 
   // `shared` has two Values for each warp of the cluster.
   __device__ explicit SplitReducer(void* shared) : shared_(static_cast<Values*>(shared)) {
-    if (threadIdx.x < 2) Mbarriers()[threadIdx.x].Init();
+    if (threadIdx.x == 0) Mbarrier::Init<2>(Mbarriers());
     ClusterSync();
   }
 

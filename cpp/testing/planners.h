@@ -43,13 +43,13 @@ inline void ExportPlanners(nanobind::module_ module) {
         return nb::make_tuple(plan->block.lanes, plan->block.rows, plan->block.cluster, plan->packs,
                               plan->stages, plan->prefetch_rows, plan->shared_bytes);
       });
-  module.def("pipeline",
-             [](const DeviceLimits& limits, int64_t width, bool backward) -> nb::object {
-               const auto plan =
-                   PlanPipeline(limits, width, backward ? kBackwardPipeline : kForwardPipeline);
-               if (!plan) return nb::none();
-               return nb::make_tuple(plan->lanes, plan->cluster, plan->shared_bytes);
-             });
+  module.def(
+      "pipeline", [](const DeviceLimits& limits, int64_t width, bool backward) -> nb::object {
+        const auto plan =
+            PlanPipeline(limits, width, backward ? kBackwardPipeline : kForwardPipeline);
+        if (!plan) return nb::none();
+        return nb::make_tuple(plan->lanes, plan->cluster, plan->step_rows, plan->shared_bytes);
+      });
   module.def("tiles", [](const DeviceLimits& limits, int64_t width, int64_t inner, int pack_size,
                          int staged_bytes, int value_bytes) {
     const auto plan = TilePlan::For(limits, width, inner, pack_size, staged_bytes, value_bytes);

@@ -160,10 +160,10 @@ def test_a_ragged_row_stays_on_chip_where_its_parameters_do_not():
 def test_pipeline_plans_can_run_and_cover_the_row(gpu):
     for width, is_backward in itertools.product(WIDTHS, [False, True]):
         if plan := planners.pipeline(gpu.limits, width, is_backward):
-            lanes, cluster, shared_bytes = plan
+            lanes, cluster, step_rows, shared_bytes = plan
             assert 2 <= cluster <= gpu.max_cluster
             assert lanes * cluster * 5 >= width // 8 - 1  # packs, less that of the remainder
-            assert lanes <= 384 and lanes % 32 == 0
+            assert lanes <= {1: 384, 2: 256}[step_rows] and lanes % 32 == 0
             assert shared_bytes < gpu.block_bytes
         else:
             assert gpu != H100 or not 16_384 < width <= 245_775
@@ -237,8 +237,9 @@ def test_the_plans_that_were_tuned_on_an_h100():
     assert forward(H100, 1024, 50257, has_residual=False)[:3] == ("wide_rows", 224, 4)
     assert forward(H100, 1024, 65537)[:3] == ("wide_rows", 128, 8)
     assert forward(H100, 1024, 200001)[:3] == ("wide_rows", 416, 8)
-    for width, block in [(32771, (128, 8)), (65537, (352, 5)), (200001, (320, 16))]:
-        assert {planners.pipeline(H100.limits, width, b)[:2] for b in (False, True)} == {block}
+    blocks = {32771: (128, 8, 1), 65537: (352, 5, 1), 140001: (224, 16, 2), 200001: (320, 16, 1)}
+    for width, block in blocks.items():
+        assert {planners.pipeline(H100.limits, width, b)[:3] for b in (False, True)} == {block}
     assert planners.tiles(H100.limits, 256, 4096, 8, 4, 4) == (8, 32, 8, 8, 64, 67840)
     assert planners.tiles(H100.limits, 2051, 24, 8, 4, 4) == (2, 256, 4, 9, 2, 66624)
     assert planners.scores(H100.limits, 8192, 2 * 151_936, False) == (512, 1, 1, 0, 512)

@@ -125,10 +125,11 @@ def test_backward_wide_rows(rng, shape, return_sum, in_clusters):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_pipelines(rng, dtype):
+@pytest.mark.parametrize("width", [41_001, 123_001])  # an H100 takes one row a step, and two
+def test_pipelines(rng, dtype, width):
     with recording() as launches:
-        check_gradients(rng, (35, 41_001), (dtype, None, dtype, dtype), True, return_sum=False)
-        x, weight = normal(rng, (35, 41_001), dtype), normal(rng, 41_001, "float32")
+        check_gradients(rng, (35, width), (dtype, None, dtype, dtype), True, return_sum=False)
+        x, weight = normal(rng, (35, width), dtype), normal(rng, width, "float32")
         y = run("norm", jk.layer_norm, x, weight)
         assert_norm(y, x, weight, None, True, out_dtype=dtype)
     if launches.compiled_for_hopper:

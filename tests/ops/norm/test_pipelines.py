@@ -60,7 +60,16 @@ def test_shapes(rng, shape):
         assert_both_passes(run(BOTH_KERNELS, both_passes, *args), *args)
 
 
-@pytest.mark.parametrize("shape", [(1, 16_385), (5, 40_001)], ids=str)
+# On an H100 a step takes two of these rows. A cluster has an odd or an even number of each offset,
+# and at most one or more than it has stages.
+@pytest.mark.parametrize("shape", [(32, 122_899), (93, 163_842), (131, 151_936)], ids=str)
+def test_two_rows_in_a_step(rng, shape):
+    args = arguments(rng, shape)
+    with in_pipelines(FORWARD, BACKWARD):
+        assert_both_passes(run(BOTH_KERNELS, both_passes, *args), *args)
+
+
+@pytest.mark.parametrize("shape", [(1, 16_385), (5, 40_001), (3, 140_001)], ids=str)
 def test_fewer_rows_than_offsets(rng, shape):
     """Only the backward pass takes these."""
     args = arguments(rng, shape)
@@ -93,8 +102,9 @@ def test_each_group_of_rows_has_its_own_parameters(rng):
             assert_both_passes([r[group] for r in results], *(a[group] for a in args))
 
 
-def test_a_row_of_nans_reaches_no_other(rng):
-    x, weight, bias, dy = arguments(rng, (151, 41_001))
+@pytest.mark.parametrize("width", [41_001, 123_001])
+def test_a_row_of_nans_reaches_no_other(rng, width):
+    x, weight, bias, dy = arguments(rng, (151, width))
     clean = run(BOTH_KERNELS, both_passes, x, weight, bias, dy)
     is_nan = np.arange(151) % 3 == 1
     x[is_nan] = dy[is_nan] = np.nan

@@ -1,5 +1,5 @@
 // The pipelined backward pass. A thread's registers hold the parameters' sums, and shared memory
-// holds the gains, the present row and the next.
+// holds the gains, and the kRows rows of the present step and of the next.
 #include "cuda/staging.cuh"
 #include "ops/norm/cuda/backward.cuh"
 #include "ops/norm/cuda/pipeline.cuh"
@@ -8,9 +8,9 @@ namespace jaxkern {
 namespace pipeline {
 namespace {
 
-template <typename T>
+template <typename T, int kRows>
 class BackwardWorker {
-  static constexpr int kStages = kBackwardPipeline.stages;
+  static constexpr int kStages = kBackwardPipeline.steps * kRows;
   using Rows = StagedRows<T, kBackwardPipeline.arrays, kStages>;
 
  public:
@@ -23,10 +23,12 @@ class BackwardWorker {
   // The run's sums for the parameters replace those in the workspace, unless it `accumulates`.
   __device__ __forceinline__ void Differentiate(const Run& run, bool accumulates) {
     const Slice slice = run.OwnSlice();
-    Row next = {};
-    const auto load_next = [&](int index) {
-      if (index < run.count) next.statistics = in_.statistics[run.Row(index)];
-      rows_.LoadRemainders(run, slice, index, next.remainders);
+    Step next = {};
+    const auto load_next = [&](int first) {
+      ForEachOfStep<kRows>([&](int i) {
+        if (run.Has(first + i)) next[i].statistics = in_.statistics[run.Row(first + i)];
+        rows_.LoadRemainders(run, slice, first + i, next[i].remainders);
+      });
     };
 #pragma unroll 1
     for (int index = 0; index < kStages; ++index) rows_.Start(run, slice, index);
@@ -35,14 +37,23 @@ class BackwardWorker {
 
     dweights_ = dbiases_ = {};
 #pragma unroll 1
-    for (int index = 0; index < run.count; ++index) {
-      const Row row = next;
-      load_next(index + 1);
-      rows_.Wait(index);
-      reducer_.Send(Accumulate(slice, index, row));
-      rows_.Prefetch(run, slice, index + kStages);
-      Write(run, slice, index, row, reducer_.Receive());
-      rows_.Start(run, slice, index + kStages);
+    for (int first = 0; first < run.count; first += kRows) {
+      const Step step = next;
+      load_next(first + kRows);
+      Pack<Totals, kRows> totals = {};
+      ForEachOfStep<kRows>([&](int i) {
+        if (!run.Has(first + i)) return;
+        rows_.Wait(first + i);
+        totals[i] = Accumulate(slice, first + i, step[i]);
+      });
+      reducer_.Send(BitCast<typename Reducer<kRows>::Values>(totals));
+      rows_.Prefetch(run, slice, first + kStages);
+      totals = BitCast<Pack<Totals, kRows>>(reducer_.Receive());
+      ForEachOfStep<kRows>([&](int i) {
+        if (i > 0) rows_.Prefetch(run, slice, first + i + kStages);
+        if (run.Has(first + i)) Write(run, slice, first + i, step[i], totals[i]);
+        rows_.Start(run, slice, first + i + kStages);
+      });
     }
 
     if (accumulates) ClusterSync();  // other threads wrote these columns for the last run
@@ -57,6 +68,8 @@ class BackwardWorker {
     Statistics<float> statistics;
     Rows::Remainders remainders;
   };
+  using Step = Pack<Row, kRows>;
+  using Totals = Pack<float, 2>;  // a row's sums of g and g * n
 
   template <int M>
   struct Operands {
@@ -94,10 +107,9 @@ class BackwardWorker {
         dweights_, dbiases_);
   }
 
-  // Adds a row to the parameters' sums, and gives this thread's sums of g and g * n.
-  __device__ __forceinline__ Pack<float, 2> Accumulate(const Slice& slice, int index,
-                                                       const Row& row) {
-    Pack<float, 2> totals = {};
+  // Adds a row to the parameters' sums, and gives this thread's totals.
+  __device__ __forceinline__ Totals Accumulate(const Slice& slice, int index, const Row& row) {
+    Totals totals = {};
     ForEach(slice, index, row, [&]<int M>(const Operands<M>& of, int, auto& dweight, auto& dbias) {
 #pragma unroll
       for (int i = 0; i < M; ++i) {
@@ -113,7 +125,7 @@ class BackwardWorker {
 
   // Statistics::SumGradient, with the factors that a row shares multiplied beforehand.
   __device__ __forceinline__ void Write(const Run& run, const Slice& slice, int index,
-                                        const Row& row, const Pack<float, 2>& totals) {
+                                        const Row& row, const Totals& totals) {
     const float mean_of_g = in_.options.center ? in_.options.Mean(totals[0]) : 0;
     const float slope = in_.options.Mean(totals[1]) * row.statistics.inverse_deviation;
     const float scale = in_.x_scale * row.statistics.inverse_deviation;
@@ -156,18 +168,18 @@ class BackwardWorker {
   const TypedBackward<T, T>& in_;
   Rows rows_;
   float* const gain_memory_;
-  Reducer reducer_;
+  Reducer<kRows> reducer_;
   float remainder_gain_;
   Fragment dweights_, dbiases_;
 };
 
-template <typename T>
-__global__ void __launch_bounds__(PipelinePlan::kMaxThreads)
+template <typename T, int kRows>
+__global__ void __launch_bounds__(kMaxThreads<kRows>)
     Differentiate(const __grid_constant__ Schedule schedule,
                   const __grid_constant__ TypedBackward<T, T> in) {
   if constexpr (kHasClusters) {
     extern __shared__ __align__(16) char shared[];
-    BackwardWorker<T> worker(in, shared);
+    BackwardWorker<T, kRows> worker(in, shared);
     bool accumulates = false;
     schedule.ForEachRun([&](const Run& run) {
       worker.Differentiate(run, accumulates);
@@ -188,8 +200,9 @@ int64_t TryLaunchPipeline(Stream stream, const NormBackwardParams& params) {
   if (!PrefersBackwardPipeline(params.shape.width)) return 0;
   const ParameterGradients& gradients = params.gradients;
   const auto launch = [&]<typename T>(T) {
-    return pipeline::TryLaunch(pipeline::Differentiate<T>, kBackwardPipeline, stream, params.shape,
-                               gradients.groups, PartsPerGroup(gradients, params.shape.rows),
+    return pipeline::TryLaunch(pipeline::Differentiate<T, 1>, pipeline::Differentiate<T, 2>,
+                               kBackwardPipeline, stream, params.shape, gradients.groups,
+                               PartsPerGroup(gradients, params.shape.rows),
                                TypedBackward<T, T>(params));
   };
   return params.sum_type == DType::kF16 ? launch(Half{}) : launch(BFloat16{});

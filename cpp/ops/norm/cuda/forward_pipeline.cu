@@ -1,5 +1,5 @@
-// The pipelined forward pass. In each step a cluster sums one row, sums the squares of the row
-// before it, and writes the row before that. Both sums cross the cluster during the writing.
+// The pipelined forward pass. In each step a cluster sums kRows rows, sums the squares of the rows
+// before them, and writes the rows before those. The sums cross the cluster during the writing.
 #include "ops/norm/cuda/forward.cuh"
 #include "ops/norm/cuda/pipeline.cuh"
 
@@ -7,11 +7,12 @@ namespace jaxkern {
 namespace pipeline {
 namespace {
 
-template <typename T>
+template <typename T, int kRows>
 class ForwardWorker {
-  static constexpr int kLag = 2;  // steps from a row's sum to its writing
-  static constexpr int kAhead = kForwardPipeline.stages - kLag;
-  using Rows = StagedRows<T, kForwardPipeline.arrays, kForwardPipeline.stages>;
+  static constexpr int kStages = kForwardPipeline.steps * kRows;
+  static constexpr int kLag = 2 * kRows;  // from the row that is summed to the row that is written
+  static constexpr int kAhead = kStages - kLag;
+  using Rows = StagedRows<T, kForwardPipeline.arrays, kStages>;
 
  public:
   __device__ ForwardWorker(const NormParams& params, const NormOptions<float>& options,
@@ -25,29 +26,37 @@ class ForwardWorker {
     const Slice slice = run.OwnSlice();
 #pragma unroll 1
     for (int index = 0; index < kAhead; ++index) rows_.Start(run, slice, index);
-    Row next = {}, summed = {}, squared = {};
-    rows_.LoadRemainders(run, slice, 0, next.remainders);
+    Step next = {}, summed = {}, squared = {};
+    ForEachOfStep<kRows>([&](int i) { rows_.LoadRemainders(run, slice, i, next[i].remainders); });
     LoadAffine(run, slice);
 
 #pragma unroll 1
-    for (int step = 0; step < run.count + kLag; ++step) {
-      const Row written = squared;
+    for (int first = 0; first < run.count + kLag; first += kRows) {
+      const Step written = squared;
       squared = summed, summed = next;
-      rows_.LoadRemainders(run, slice, step + 1, next.remainders);
 
-      // The sum of one row, and the squares of the row before it.
-      Pack<float, 2> sums = {}, last_sums = {};
-      if (step < run.count) {
-        rows_.Wait(step);
-        if (options_.center) sums[0] = Sum(slice, step, summed);
-      }
-      if (step > 0) last_sums = reducer_.Receive();
-      squared.mean = options_.Mean(last_sums[0]);
-      if (step > 0 && step <= run.count) sums[1] = SumOfSquares(slice, step - 1, squared);
-      if (step <= run.count) reducer_.Send(sums);
-      rows_.Prefetch(run, slice, step + kAhead);
-      if (step >= kLag) Write(run, slice, step - kLag, written, last_sums[1]);
-      rows_.Start(run, slice, step + kAhead);
+      // The sums of this step's rows, and the squares of the last step's.
+      typename Reducer<kRows>::Values sums = {}, last_sums = {};
+      ForEachOfStep<kRows>([&](int i) {
+        const int index = first + i;
+        rows_.LoadRemainders(run, slice, index + kRows, next[i].remainders);
+        if (index >= run.count) return;
+        rows_.Wait(index);
+        if (options_.center) sums[2 * i] = Sum(slice, index, summed[i]);
+      });
+      if (first > 0) last_sums = reducer_.Receive();
+      ForEachOfStep<kRows>([&](int i) {
+        const int index = first - kRows + i;
+        squared[i].mean = options_.Mean(last_sums[2 * i]);
+        if (run.Has(index)) sums[2 * i + 1] = SumOfSquares(slice, index, squared[i]);
+      });
+      if (first < run.count + kRows) reducer_.Send(sums);
+      ForEachOfStep<kRows>([&](int i) {
+        const int index = first - kLag + i;
+        rows_.Prefetch(run, slice, index + kStages);
+        if (run.Has(index)) Write(run, slice, index, written[i], last_sums[2 * i + 1]);
+        rows_.Start(run, slice, index + kStages);
+      });
     }
   }
 
@@ -57,6 +66,7 @@ class ForwardWorker {
     Rows::Remainders remainders;
     float mean;
   };
+  using Step = Pack<Row, kRows>;
 
   __device__ __forceinline__ void LoadAffine(const Run& run, const Slice& slice) {
     gains_ = LoadParameters(params_.weight.For(run.first_row), params_.parameter_type, slice, 1);
@@ -119,17 +129,17 @@ class ForwardWorker {
   const NormParams& params_;
   const NormOptions<float>& options_;
   Rows rows_;
-  Reducer reducer_;
+  Reducer<kRows> reducer_;
   Fragment gains_, shifts_;
 };
 
-template <typename T>
-__global__ void __launch_bounds__(PipelinePlan::kMaxThreads)
+template <typename T, int kRows>
+__global__ void __launch_bounds__(kMaxThreads<kRows>)
     Normalise(const __grid_constant__ Schedule schedule, const __grid_constant__ NormParams params,
               const __grid_constant__ NormOptions<float> options) {
   if constexpr (kHasClusters) {
     extern __shared__ __align__(16) char shared[];
-    ForwardWorker<T> worker(params, options, shared);
+    ForwardWorker<T, kRows> worker(params, options, shared);
     schedule.ForEachRun([&](const Run& run) { worker.Normalise(run); });
   }
 }
@@ -144,11 +154,13 @@ bool TryLaunchPipeline(Stream stream, const NormParams& params) {
     return false;
   }
   if (!PrefersForwardPipeline(GroupRows(params), params.shape.width)) return false;
-  const auto kernel =
-      in.x_type == DType::kF16 ? pipeline::Normalise<Half> : pipeline::Normalise<BFloat16>;
   const int64_t rows = params.shape.rows;
-  return pipeline::TryLaunch(kernel, kForwardPipeline, stream, params.shape,
-                             rows / GroupRows(params), rows, params, params.options.As<float>());
+  const auto launch = [&]<typename T>(T) {
+    return pipeline::TryLaunch(pipeline::Normalise<T, 1>, pipeline::Normalise<T, 2>,
+                               kForwardPipeline, stream, params.shape, rows / GroupRows(params),
+                               rows, params, params.options.As<float>());
+  };
+  return in.x_type == DType::kF16 ? launch(Half{}) : launch(BFloat16{});
 }
 
 }  // namespace jaxkern

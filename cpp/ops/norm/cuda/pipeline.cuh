@@ -19,7 +19,15 @@ constexpr int kWarpColumns = PipelinePlan::kWarpColumns;
 
 using Slice = RowSlice<N, kPacks, true, true>;
 using Fragment = RowFragment<float, N, kPacks>;
-using Reducer = SplitReducer<float, 2, PipelinePlan::kMaxThreads>;
+
+// A kernel is compiled for the number of rows in each of its steps.
+template <int kRows>
+constexpr int kMaxThreads =
+    kRows == 1 ? PipelinePlan::kMaxThreads : PipelinePlan::kMaxThreadsForTwoRows;
+
+// For two sums of each row.
+template <int kRows>
+using Reducer = SplitReducer<float, 2 * kRows, kMaxThreads<kRows>>;
 
 // Rows that start at the same offset in a pack, so that a thread keeps its columns through them.
 struct Run {
@@ -27,6 +35,8 @@ struct Run {
   int stride;  // in rows
   int count;
   int width;
+
+  __device__ bool Has(int index) const { return static_cast<unsigned>(index) < count; }
 
   __device__ int64_t Row(int index) const { return first_row + index * stride; }
 
@@ -68,6 +78,13 @@ class Schedule {
   int group_rows_;
   int period_;  // after how many rows a row again starts at the same offset in a pack
 };
+
+// Calls body(i) for each row of a step, unrolled so that what the rows hold stays in registers.
+template <int kRows>
+__device__ __forceinline__ void ForEachOfStep(const auto& body) {
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) body(i);
+}
 
 // Calls body(k, pack k of each fragment...) on what the slice has. Nearly all warps have every
 // pack, and so take no branch between them.
@@ -139,7 +156,7 @@ class StagedRows {
       : arrays_(arrays),
         chunks_(TakeForWarp<T>(unused, kStages * kArrays * kWarpColumns)),
         mbarriers_(TakeForWarp<Mbarrier>(unused, kStages)) {
-    if (Lane() < kStages) mbarriers_[Lane()].Init();
+    if (Lane() == 0) Mbarrier::Init<kStages>(mbarriers_);
   }
 
   // Starts to load a row of the run, unless it is past the last. Each that starts needs a Wait.
@@ -209,15 +226,17 @@ class StagedRows {
 };
 
 // Launches kernel(schedule, arguments...) with at most `most_parts` clusters for each group. It
-// returns their number, or 0, with nothing launched, if the device cannot run it.
+// returns their number, or 0, with nothing launched, if the device cannot run it. The two kernels
+// differ in the rows of a step.
 template <typename Kernel>
-int64_t TryLaunch(Kernel kernel, const PipelineMemory& memory, Stream stream,
+int64_t TryLaunch(Kernel one_row, Kernel two_rows, const PipelineMemory& memory, Stream stream,
                   const NormShape& shape, int64_t groups, int64_t most_parts,
                   const auto&... arguments) {
   const int64_t group_rows = shape.rows / groups;
   if (group_rows > INT32_MAX / 2 || groups != GridY(groups)) return 0;
-  const auto plan = PlanPipeline(LimitsFor(kernel), shape.width, memory);
+  const auto plan = PlanPipeline(LimitsFor(one_row), shape.width, memory);
   if (!plan) return 0;
+  const Kernel kernel = plan->step_rows == 1 ? one_row : two_rows;
   Grid grid{.threads = dim3(plan->lanes),
             .shared_bytes = static_cast<size_t>(plan->shared_bytes),
             .cluster = static_cast<unsigned>(plan->cluster)};
