@@ -1,5 +1,7 @@
 """Token bitmasks, in the layout of XGrammar and llguidance."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -22,6 +24,15 @@ def check_bitmask(op: str, bitmask: ArrayLike, logits: jax.Array) -> jax.Array:
             f"{op}: bitmask must have the logits' batch shape {logits.shape[:-1]} and one axis of "
             f"words, got {bitmask.shape}. It is not broadcast: to mask the last position, pass "
             "logits[..., -1, :]"
+        )
+    words, size = bitmask.shape[-1], logits.shape[-1]
+    if isinstance(size, int) and words == size > TOKENS_PER_WORD:
+        # Spare words are allowed, so this cannot be an error.
+        warnings.warn(
+            f"{op}: bitmask has a word for each of the {size} tokens, but a word holds "
+            f"{TOKENS_PER_WORD} tokens and the spare words are ignored. For a mask with an entry "
+            "for each token, pass jnp.where(mask, logits, -jnp.inf) as the logits",
+            stacklevel=3,
         )
     return bitmask
 

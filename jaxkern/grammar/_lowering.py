@@ -27,7 +27,7 @@ _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # Those to try after 1, when the call
 _ENOUGH_DEPTH = 4  # A greater depth than this is worth only a tenth of the compiler's steps.
 _LEAST_DEPTH = 2  # Rather than unroll to less than this, words are read whole.
 _EXACT_DEFERRED = 3  # A conflict that needs more deferred frames is likely to need any number.
-_STEPS_FOR_A_STATE = 50  # About the least that it takes to compile a state of the NFA.
+_STEPS_FOR_A_STATE = 50  # About the least that it takes to compile a state of expanded rules.
 
 
 class Lowered(NamedTuple):

@@ -72,3 +72,8 @@ def test_bad_arguments(logits, bitmask, error, message):
 def test_a_key_is_not_logits():
     with pytest.raises(TypeError, match=r"logits must have dtype .* got key<"):
         jk.apply_token_bitmask(jax.random.key(0), np.ones(1, "i"))
+
+
+def test_an_entry_for_each_token_warns():
+    with pytest.warns(UserWarning, match=r"a word for each of the 100 tokens.*jnp\.where"):
+        jk.apply_token_bitmask(jnp.zeros((2, 100)), jnp.ones((2, 100), "int32"))

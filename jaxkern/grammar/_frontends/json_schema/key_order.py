@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 SHARED_FRAME = "the same text may be read in another way, as in a union"  # For warnings.
 FEW_KEYS = 2  # The sets of so few are always states, which is smaller and suits any frame.
-_STEPS_FOR_A_STATE = 10  # About the least that it takes to compile a state of the NFA.
+_STEPS_FOR_A_STATE = 10  # About the least that it takes to compile a state of a schema's NFA.
 
 
 class AnyOrder(NamedTuple):
