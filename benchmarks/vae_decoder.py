@@ -93,8 +93,12 @@ def main(config: Config | None = None) -> None:
     columns = [*(f"over {name}" for name in peers), "peak MB", *(f"{name} MB" for name in peers)]
     table = Table(f"Stable Diffusion's VAE decoder, bf16, {config}", "step", "ms", *columns)
     for step in (decode, gradient):
-        functions = [jax.jit(functools.partial(step, config, norm)) for norm in NORMS.values()]
-        programs = in_threads(lambda function: function.lower(*arguments).compile(), functions)
+        first, *rest = (
+            jax.jit(functools.partial(step, config, norm)).lower(*arguments)
+            for norm in NORMS.values()
+        )
+        # XLA tunes the convolutions for the first program, and the others reuse what it chose.
+        programs = [first.compile(), *in_threads(jax.stages.Lowered.compile, rest)]
         ours, *others = slopes(*(call_timer(program, *arguments) for program in programs))
         peaks = (peak_bytes(program) / 1e6 for program in programs)
         table.row(step.__name__, ours / 1e3, *(time / ours for time in others), *peaks)
