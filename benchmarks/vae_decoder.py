@@ -88,11 +88,14 @@ def gradient(config: Config, norm: Norm, parameters: Any, latents: jax.Array) ->
 
 def main(config: Config | None = None) -> None:
     config = config or (Config() if on_gpu() else Config(1, 16, (128, 64, 32), 1))
-    arguments = make_arguments(config)
     peers = list(NORMS)[1:]
     columns = [*(f"over {name}" for name in peers), "peak MB", *(f"{name} MB" for name in peers)]
-    table = Table(f"Stable Diffusion's VAE decoder, bf16, {config}", "step", "ms", *columns)
-    for step in (decode, gradient):
+    title = f"Stable Diffusion's VAE decoder, bf16, batch {config.batch}, widths {config.widths}"
+    table = Table(title, "step", "image side", "ms", *columns)
+    # It was trained on images of half the side. At the full side, XLA also takes minutes to
+    # tune the convolutions of the gradient.
+    for step, side in ((decode, config.latent_side), (gradient, config.latent_side // 2)):
+        arguments = make_arguments(config._replace(latent_side=side))
         first, *rest = (
             jax.jit(functools.partial(step, config, norm)).lower(*arguments)
             for norm in NORMS.values()
@@ -101,4 +104,5 @@ def main(config: Config | None = None) -> None:
         programs = [first.compile(), *in_threads(jax.stages.Lowered.compile, rest)]
         ours, *others = slopes(*(call_timer(program, *arguments) for program in programs))
         peaks = (peak_bytes(program) / 1e6 for program in programs)
-        table.row(step.__name__, ours / 1e3, *(time / ours for time in others), *peaks)
+        labels = step.__name__, str(side * 2 ** (len(config.widths) - 1))
+        table.row(*labels, ours / 1e3, *(time / ours for time in others), *peaks)
