@@ -27,7 +27,7 @@ IGNORED = [
 ]
 # One needs CUDA graphs, which are turned off, and the other 100,000 cheap launches.
 DESELECTED = ["test_in_a_cuda_graph", "leak_nothing"]
-# Between them, these launch nearly every kernel. They run first, and whatever their size.
+# Between them, these launch every kernel. They run first, and whatever their size.
 VARIANTS = ["variants", "test_each_cuda_kernel"]
 
 

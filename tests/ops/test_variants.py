@@ -1,6 +1,7 @@
-"""Small calls that between them launch every variant of the CUDA kernels but the guide's.
+"""Small calls that between them launch every variant of the CUDA kernels.
 
-Each test checks which kernel ran. The sanitizers run these first.
+Each test checks which kernel ran. The sanitizers run these first. Group norm, the rotary embedding,
+top-k and penalties keep theirs with their other tests.
 A new template argument or launch rule needs a case here.
 """
 
@@ -12,7 +13,16 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from support.helpers import LOGIT_DTYPES, assert_same, needs_gpu, normal, pack_bits, run
+from support.guide import reference_advance, reference_bitmask, vocabulary
+from support.helpers import (
+    LOGIT_DTYPES,
+    assert_same,
+    jit_calling,
+    needs_gpu,
+    normal,
+    pack_bits,
+    run,
+)
 from support.launches import launching, multiprocessors, recording, tracing_sampler
 from support.logits import ROWS
 from support.norm import check_gradients
@@ -156,6 +166,47 @@ def test_bitmasks(rng, dtype, size):
         assert_same(result, masked(logits, allowed))
 
 
+@pytest.mark.parametrize(
+    "guides, rows, kernels",
+    [
+        (1, 2, ["MaskTokens", "AdvanceRows<false>"]),
+        (1, 5, ["PlanMasks<false>", "WalkRuns<false>", "AdvanceRows<false>"]),
+        (2, 5, ["PlanMasks<true>", "WalkRuns<true>", "AdvanceRows<true>"]),
+    ],
+    ids=["few rows", "many rows", "many guides"],
+)
+def test_guides(rng, guides, rows, kernels):
+    def guide_with(key):
+        properties = {key: {"type": "string", "maxLength": 5}, "kids": {"$ref": "#"}}
+        schema = {"type": "object", "properties": properties, "required": [key]}
+        grammar = jk.Grammar.from_json_schema(schema, key_order="any", extra_properties=True)
+        return jk.Guide(vocabulary(300), [grammar], capacity=1 << 16)
+
+    def step(bitmask, advance, guide, state, scores):
+        mask = bitmask(guide, state)
+        tokens = jnp.argmax(jk.reference.apply_token_bitmask(scores, mask), axis=-1)
+        return mask, advance(guide, state, tokens)
+
+    ours = partial(step, jk.Guide.bitmask, jk.Guide.advance)
+    reference = partial(step, reference_bitmask, reference_advance)
+    each = [guide_with(key) for key in ("name", "the key")[:guides]]
+    budgets = 16 + 2 * np.arange(rows)
+    starts = [(one, one.start(np.zeros(rows, int), max_tokens=budgets)) for one in each]
+    guide, state = starts[0]
+    if guides > 1:
+        guide, state = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
+        ours, reference = jax.vmap(ours), jax.vmap(reference)
+    scores = normal(rng, (budgets.max(), *state.status.shape, vocabulary(300).size))
+    with launching(*(f"guide::{kernel}" for kernel in kernels)):
+        compiled = jit_calling("guide_bitmask guide_advance", ours, guide, state, scores[0])
+        reference = jax.jit(reference)
+        for of_step in scores:
+            expected = reference(guide, state, of_step)
+            mask, state = compiled(guide, state, of_step)
+            jax.tree.map(assert_same, (mask, state), expected)
+    assert (state.status == jk.Status.FINISHED).all()
+
+
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES)
 @pytest.mark.parametrize(
     "size, settings, kernel",
@@ -228,7 +279,7 @@ def test_each_way_to_a_cut(rng, size, kind, top_k, path):
 def test_comparisons(rng, x64, dtype, arithmetic, leaves, table):
     a = list(normal(rng, (leaves, 9001), dtype))
     b = [*a[:-1], np.where(np.arange(9001) == 9000, 100, a[-1])]
-    kernels = ["SummariseTiles", "MergeTiles", "FindMismatch"]
+    kernels = ["SummariseTiles", "MergeTiles", "Unstack", "FindMismatch"]
     with launching(f"Probe<{arithmetic}>", *(f"{k}<{arithmetic}, {table}>" for k in kernels)):
         found, close = run(
             "compare allclose", lambda *ab: (jk.compare(*ab), jk.allclose(*ab)), a, b
