@@ -197,11 +197,12 @@ def test_guides(rng, guides, rows, kernels):
         guide, state = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
         ours, reference = jax.vmap(ours), jax.vmap(reference)
     scores = normal(rng, (budgets.max(), *state.status.shape, vocabulary(300).size))
+    cpu = jax.devices("cpu")[0]  # on a GPU, the reference's loops wait for the host at each turn
     with launching(*(f"guide::{kernel}" for kernel in kernels)):
         compiled = jit_calling("guide_bitmask guide_advance", ours, guide, state, scores[0])
         reference = jax.jit(reference)
         for of_step in scores:
-            expected = reference(guide, state, of_step)
+            expected = reference(*jax.device_put((guide, state, of_step), cpu))
             mask, state = compiled(guide, state, of_step)
             jax.tree.map(assert_same, (mask, state), expected)
     assert (state.status == jk.Status.FINISHED).all()

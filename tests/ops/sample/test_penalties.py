@@ -94,7 +94,7 @@ def test_draws_are_those_of_the_penalized_logits(rng, size, dtype):
     [
         (5001, 300, {"temperature": 0}, "SummariseSegments<PenalizedReader<.*, true>"),
         (5000, 512, {}, "DrawFromSummaries<PenalizedReader<.*, false, 1>"),
-        (151_936, 300, FILTERS, "SampleInClusters<PenalizedReader<.*>"),
+        (20_001, 300, FILTERS, "SampleInClusters<PenalizedReader<.*>"),
         (270_000, 45, {}, "Penalize<.*>"),
     ],
     ids=["greedy", "unfiltered", "filtered", "long"],
@@ -102,6 +102,14 @@ def test_draws_are_those_of_the_penalized_logits(rng, size, dtype):
 def test_each_cuda_kernel(rng, dtype, size, biases, filters, kernel):
     with launching(kernel):
         check_draws(Rows(rng, size, jnp.dtype(dtype), biases), **filters)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", LOGIT_DTYPES)
+def test_a_real_vocabulary(rng, dtype):
+    """It is apart from the variants, since racecheck takes minutes over it."""
+    with launching("SampleInClusters<PenalizedReader<.*>"):
+        check_draws(Rows(rng, 151_936, jnp.dtype(dtype), 300), **FILTERS)
 
 
 def test_a_long_list_of_biases_is_added_beforehand(rng):
