@@ -29,6 +29,7 @@ class Section(NamedTuple):
     needs: tuple[str, ...] = ()  # the packages and FILES without which it cannot run
     takes: tuple[str, ...] = ()  # the FILES that it uses if they are there
     by_default: bool = True
+    alone: bool = False  # shares no process with the other sections of its module
 
 
 SECTIONS = {
@@ -43,7 +44,9 @@ SECTIONS = {
     "norm_rope": Section("norm_rope"),
     "losses.logits": Section("losses", "of_logits", needs=("optax",)),
     "losses.linear": Section("losses", "of_hidden_states", needs=("optax",)),
-    "decoder": Section("decoder", takes=("tokenizer",)),
+    "decoder.batch_1": Section("decoder", "batch_1", takes=("tokenizer",)),
+    # After batch 1 in one process, some turns of each program take 100 µs a step more than others.
+    "decoder.batch_32": Section("decoder", "batch_32", takes=("tokenizer",), alone=True),
     "generation": Section("generation", needs=("tokenizer", "tokenizers")),
     "streams": Section("streams"),
     "comparison": Section("comparison"),
@@ -90,7 +93,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "sections",
         nargs="*",
-        help=f"of {', '.join(SECTIONS)}; `norms`, `losses` and `sampling` name their parts. "
+        help=f"of {', '.join(SECTIONS)}; a name before a dot stands for all its parts. "
         "By default, all but the last five",
     )
     parser.add_argument(
@@ -152,21 +155,25 @@ def _run(names: list[str], every: list[str], files: dict[str, Path], out: Path) 
     sys.exit(failed)
 
 
+def _process_of(name: str) -> str:
+    return name if SECTIONS[name].alone else SECTIONS[name].module
+
+
 def _run_in_processes(names: list[str], files: dict[str, Path], out: Path) -> list[str]:
-    """Returns the modules that failed.
+    """Returns the modules, and the sections that run alone, that failed.
 
     Each gets a process, so that its crash, or a profiler that it leaves attached, touches no other.
     Forking is safe because this process never imports JAX.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for PyTorch
     failed = []
-    for module, group in itertools.groupby(names, lambda name: SECTIONS[name].module):
+    for label, group in itertools.groupby(names, _process_of):
         arguments = list(group), names, files, out
         process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
         process.start()
         process.join()
         if process.exitcode:
-            failed.append(module)
+            failed.append(label)
     return failed
 
 

@@ -26,7 +26,6 @@ from benchmarks.table import Table
 from benchmarks.timing import on_gpu, random
 
 TOP_P = 0.9
-BATCHES = (1, 32) if on_gpu() else (1,)
 SORTING, PLAIN = "plain JAX with a sort", "plain JAX"
 OURS, GUIDED, GENERATE = "jaxkern", "jaxkern with a schema", "jaxkern through generate"
 
@@ -118,64 +117,60 @@ def _step_times(
     return {name: found[1:] for name, found in times.items()}  # the first round warms up
 
 
-def main(tokenizer: Path | None = None) -> None:
+def measure(batch: int, tokenizer: Path | None = None) -> None:
     # At batch 32 one pair of loops gives the schema's cost only to about 8 µs, hence many rounds.
     config, steps, rounds = (Config(), 128, 48) if on_gpu() else (Config(2, 64, 4, 2, 256), 8, 4)
-    weights = random_weights(config)
-    caches = {batch: random_cache(config, batch) for batch in BATCHES}
+    weights, cache = random_weights(config), random_cache(config, batch)
 
     our_sampler = functools.partial(jk.sample, top_p=TOP_P)
     candidates = plain_samplers.candidates(0, TOP_P)
 
-    def bound(batch: int, program: Any, guide: jk.Guide | None = None) -> Any:
-        loop = program.lower(weights, guide, jax.random.key(0), caches[batch]).compile()
-        return lambda key, cache: loop(weights, guide, key, cache)
+    def bound(program: Any, guide: jk.Guide | None = None) -> Any:
+        loop = program.lower(weights, guide, jax.random.key(0), cache).compile()
+        return functools.partial(loop, weights, guide)
 
-    def compiled(batch: int, norms: Any, sample: Any, guide: jk.Guide | None = None) -> Any:
-        return bound(batch, generator(config, norms, sample, steps), guide)
+    def compiled(norms: Any, sample: Any, guide: jk.Guide | None = None) -> Any:
+        return bound(generator(config, norms, sample, steps), guide)
 
-    def sampler_timer(batch: int, name: str) -> sampling.Measure:
+    def sampler_timer(name: str) -> sampling.Measure:
         logits = 3 * random((batch, config.vocabulary), jnp.float32)
         return sampling.timer(candidates[name], {"logits": logits}, unroll=2)
 
-    # jaxkern's programs compile first, and the others reuse their autotuned matrix products. Tuned
+    # jaxkern's program compiles first, and the others reuse its autotuned matrix products. Tuned
     # apart, two programs could differ by more than the schema costs.
     with ThreadPoolExecutor() as pool:
-        loops = {b: {OURS: pool.submit(compiled, b, jk, our_sampler)} for b in BATCHES}
-        timers = {b: {n: pool.submit(sampler_timer, b, n) for n in candidates} for b in BATCHES}
+        ours = pool.submit(compiled, jk, our_sampler)
+        timers = {name: pool.submit(sampler_timer, name) for name in candidates}
         guide = guide_for(tokenizer, config) if tokenizer else None
-    fastest = {b: min(candidates, key=lambda name: timers[b][name].result()()) for b in BATCHES}
+    fastest = min(candidates, key=lambda name: timers[name].result()())
     with ThreadPoolExecutor() as pool:
-        for batch, of_batch in loops.items():
-            sorting = plain_samplers.by_sorting(0, TOP_P)
-            of_batch[SORTING] = pool.submit(compiled, batch, baselines, sorting)
-            of_batch[PLAIN] = pool.submit(compiled, batch, baselines, candidates[fastest[batch]])
-            of_batch[GENERATE] = pool.submit(bound, batch, through_generate(config, steps))
-            if guide is not None:
-                of_batch[GUIDED] = pool.submit(compiled, batch, jk, our_sampler, guide)
+        loops = {
+            SORTING: pool.submit(compiled, baselines, plain_samplers.by_sorting(0, TOP_P)),
+            PLAIN: pool.submit(compiled, baselines, candidates[fastest]),
+            OURS: ours,
+            GENERATE: pool.submit(bound, through_generate(config, steps)),
+        }
+        if guide is not None:
+            loops[GUIDED] = pool.submit(compiled, jk, our_sampler, guide)
 
-    chosen = "; ".join(f"{name} at batch {batch}" for batch, name in fastest.items())
     table = Table(
-        f"Top-p {TOP_P}, loops of {steps} steps, {config}. Plain JAX samples by {chosen}",
+        f"Top-p {TOP_P}, loops of {steps} steps, {config}. Plain JAX samples by {fastest}",
         *("program", "batch", "tokens a second", "µs a step"),
         *("speed-up", "speed-up over the sort"),
     )
-    added = {}
-    for batch, of_batch in loops.items():
-        order = [name for name in (SORTING, PLAIN, OURS, GENERATE, GUIDED) if name in of_batch]
-        ready = {name: of_batch[name].result() for name in order}
-        times = _step_times(ready, caches[batch], rounds)
-        # If the GPU's clock changes during the run, two medians can fall on either side of it.
-        means = {name: statistics.mean(found) for name, found in times.items()}
-        for name, step in means.items():
-            speed_ups = means[PLAIN] / step, means[SORTING] / step
-            table.row(name, str(batch), batch * 1e6 / step, step, *speed_ups)
-        if guide is not None:
-            added[batch] = np.subtract(times[GUIDED], times[OURS])
+    times = _step_times({name: loop.result() for name, loop in loops.items()}, cache, rounds)
+    # If the GPU's clock changes during the run, two medians can fall on either side of it.
+    means = {name: statistics.mean(found) for name, found in times.items()}
+    for name, step in means.items():
+        speed_ups = means[PLAIN] / step, means[SORTING] / step
+        table.row(name, str(batch), batch * 1e6 / step, step, *speed_ups)
     if guide is None:
         print("\nThe schema's rows need a tokenizer in --data")
         return
+    added = np.subtract(times[GUIDED], times[OURS])
     columns = "batch", "mean", "median", "lower quartile", "upper quartile"
     table = Table("Microseconds that the schema adds to a step, between paired loops", *columns)
-    for batch, differences in added.items():
-        table.row(str(batch), differences.mean(), *np.percentile(differences, [50, 25, 75]))
+    table.row(str(batch), added.mean(), *np.percentile(added, [50, 25, 75]))
+
+
+batch_1, batch_32 = functools.partial(measure, 1), functools.partial(measure, 32)

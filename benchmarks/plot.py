@@ -122,8 +122,9 @@ def _sampling(cases: list[Case], axes: Axes) -> None:
     axes.grid()
 
 
-def _decoder(record: Record, axes: Axes) -> None:
-    names, batches, _, _, speed_ups, _ = zip(*record["rows"], strict=True)
+def _decoder(records: list[Record], axes: Axes) -> None:
+    rows = [row for record in records for row in record["rows"]]
+    names, batches, _, _, speed_ups, _ = zip(*rows, strict=True)
     libraries = [OURS if OURS in name else "sort" if "sort" in name else "XLA" for name in names]
     colors = [STYLES[library]["color"] for library in libraries]
     axes.bar_label(axes.barh(range(len(names)), speed_ups, 0.7, color=colors), fmt=ratio, padding=2)
@@ -169,8 +170,8 @@ def draw(results: Results, path: Path) -> None:
     for record in results.get("comparison", []):
         if "speed-up from Python" in record["columns"]:
             speed_ups.append(partial(_trees, record))
-    if "decoder" in results:
-        speed_ups.append(partial(_decoder, results["decoder"][0]))
+    if records := [found[0] for name, found in results.items() if name.startswith("decoder")]:
+        speed_ups.append(partial(_decoder, records))
     for height, panels in ((2.6, times), (2.0, speed_ups)):
         if panels:
             strips.append((height, partial(_side_by_side, panels)))

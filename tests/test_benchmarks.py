@@ -25,7 +25,7 @@ def measure(then):
     Table("Title", "op", "µs", "XLA µs", "% of copy").row("add", 1.23456, 250.4, 99)
     then()
 
-for name, then in dict(streams=lambda: 1 / 0, decoder=lambda: os._exit(9), comparison=int).items():
+for name, then in dict(streams=lambda: 1 / 0, scaling=lambda: os._exit(9), comparison=int).items():
     sys.modules[f"benchmarks.{name}"] = types.SimpleNamespace(main=lambda then=then: measure(then))
 runpy.run_module("benchmarks", run_name="__main__")
 """
@@ -39,10 +39,10 @@ def python(*arguments):
 
 def test_results_outlive_failures_and_merge_with_another_run(tmp_path):
     first, merged = tmp_path / "first", tmp_path / "merged"
-    run = python("-c", WITH_FAULTS, "streams", "decoder", "comparison", "--out", first)
+    run = python("-c", WITH_FAULTS, "streams", "scaling", "comparison", "--out", first)
     assert run.returncode == 1
     assert "ZeroDivisionError" in run.stderr
-    assert "Failed: streams, decoder\n" in run.stderr
+    assert "Failed: streams, scaling\n" in run.stderr
     saved = json.loads((first / "results.json").read_text())
     assert list(saved) == ["streams", "comparison"]
     assert saved["streams"][0]["rows"] == [["add", 1.23456, 250.4, 99]]
@@ -52,6 +52,17 @@ def test_results_outlive_failures_and_merge_with_another_run(tmp_path):
     assert python("-m", "benchmarks", "--load", first, other, "--out", merged).returncode == 0
     assert (merged / "results.md").read_text("utf-8").count("| add | 1.23 | 250 | 99.0 |") == 3
     assert (merged / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_batch_of_the_decoder_has_its_own_process(tmp_path):
+    script = """
+import os, runpy, sys, types
+report = lambda: print("process", os.getpid())
+sys.modules["benchmarks.decoder"] = types.SimpleNamespace(batch_1=report, batch_32=report)
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+    lines = python("-c", script, "decoder", "--out", tmp_path).stdout.splitlines()
+    assert len({line for line in lines if line.startswith("process")}) == 2
 
 
 def test_an_unknown_section_is_named():
