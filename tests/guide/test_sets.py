@@ -73,6 +73,16 @@ def test_a_budget_counts_the_required_keys_that_are_missing():
     assert feed(guide, guide.start(0, max_tokens=len(tokens) + 1), tokens).status == Status.FINISHED
 
 
+def test_an_escape_may_rule_out_the_nearest_branch_of_a_union():
+    branches = [
+        {"type": "object", "properties": dict.fromkeys(names, INTEGER), "required": required}
+        for names, required in [([*"abcdefè", "日本"], ["a", "è"]), (["日本"], ["日本"])]
+    ]
+    guide = guide_of(in_any_order({"anyOf": branches}))
+    tokens = [*rb'{"\u00e8":1,"a":1}', STOP]
+    assert feed(guide, guide.start(0, max_tokens=len(tokens)), tokens).status == Status.FINISHED
+
+
 def test_the_reference_agrees(rng):
     guide = guide_of(
         in_any_order(PERSON),

@@ -86,11 +86,15 @@ class SharedSets:
         spend(sum([self._paths.get(entry, 0) for entry in entries]) // _PATHS_IN_A_STEP)
 
     def keeps_context(self, items: Sequence[Item]) -> bool:
-        """Whether the lead is among `items`, and has not left the way to a known set's next key."""
+        """Whether the lead is among `items`, and has not left the way to a known set's next key.
+
+        An untested item does not count, since a lead must head for a key to have a need.
+        """
         context, readers = self.branches.context_of(items[0]), self._nfa.key_readers
         for item in items:
             state = item & STATE_MASK
-            if self._rule_end[state] == context.lead and (not context.in_key or state in readers):
+            is_lead = self._rule_end[state] == context.lead and not item & UNTESTED_BIT
+            if is_lead and (not context.in_key or state in readers):
                 return True
         return False
 
