@@ -98,6 +98,7 @@ def test_only_well_formed_utf8_matches(text):
         (r"^[^][\w-.]\cJ\u{1F600}\uD83D\uDE00\/$", ["\n-\n😀😀/"], ["a,\n😀😀/"]),
         (r"\bis\b", ["it is.", "éisé"], ["this"]),
         ("^(?i:i)$", ["i", "I"], ["\u0130", "\u0131"]),
+        ("^(?i-:a)b$", ["ab", "Ab"], ["aB"]),
         (r"^(?i:\W)$", ["-", "\u0131"], ["k", "\u017f", "\u212a"]),
         (r"^(?i:[^\P{Lu}])$", ["\u2102"], ["a", "A"]),
         (r"^(?i:[^\W\d])$", ["k", "S", "\u017f"], ["1", "-"]),
@@ -128,6 +129,7 @@ def test_a_schema_pattern_has_ecma_meaning(pattern, inside, outside):
         ("a(?i)", "global flags.*position 1"),
         ("(?a)(?u)", "contradict.*position 4"),
         ("a(?i-i:b)", "contradict.*position 1"),
+        ("a(?i-:b)", "unknown extension.*position 1"),
         (r"[^\s\S]", "matches no text"),
     ],
 )

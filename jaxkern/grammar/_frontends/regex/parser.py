@@ -38,6 +38,8 @@ _DOLLAR = LookAround(
 _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*+)(,?)([0-9]*+)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
+# In ECMA-262 a dash needs a flag on one side alone, as in (?i-:a).
+_ECMA_FLAGS = re.compile(r"\?(?!-:)([aimsux]*)(?:-([imsx]+|(?=:)))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<([^>]*)>")
 # A backslash hides the character that would end a comment.
 _GROUP_COMMENT = re.compile(r"(?:[^)\\]|\\.)*+\)", re.DOTALL)
@@ -208,7 +210,7 @@ class _Parser:
         outer = self.flags
         if look := self.take_match(r"\?(<?)([=!])"):
             pass
-        elif flags := self.take_match(_FLAGS):
+        elif flags := self.take_match(_ECMA_FLAGS if self.ecma else _FLAGS):
             on, off = set(flags[1]), set(flags[2] or "")
             replaced = {"a", "u"} if on & {"a", "u"} and flags[3] == ":" else set()
             self.flags = (outer - replaced | on) - off
