@@ -38,7 +38,7 @@ _DOLLAR = LookAround(
 _CONTROL_ESCAPES = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11}
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=[0-9,])([0-9]*+)(,?)([0-9]*+)\}")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
-# In ECMA-262 a dash needs a flag on one side alone, as in (?i-:a).
+# Unlike Python, ECMA-262 lets the flags end with the dash, as in (?i-:a).
 _ECMA_FLAGS = re.compile(r"\?(?!-:)([aimsux]*)(?:-([imsx]+|(?=:)))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<([^>]*)>")
 # A backslash hides the character that would end a comment.
