@@ -3,12 +3,10 @@
 import argparse
 import importlib
 import importlib.util
-import itertools
 import multiprocessing
 import os
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +27,6 @@ class Section(NamedTuple):
     needs: tuple[str, ...] = ()  # the packages and FILES without which it cannot run
     takes: tuple[str, ...] = ()  # the FILES that it uses if they are there
     by_default: bool = True
-    alone: bool = False  # shares no process with the other sections of its module
 
 
 SECTIONS = {
@@ -45,8 +42,7 @@ SECTIONS = {
     "losses.logits": Section("losses", "of_logits", needs=("optax",)),
     "losses.linear": Section("losses", "of_hidden_states", needs=("optax",)),
     "decoder.batch_1": Section("decoder", "batch_1", takes=("tokenizer",)),
-    # After batch 1 in one process, some turns of each program take 100 µs a step more than others.
-    "decoder.batch_32": Section("decoder", "batch_32", takes=("tokenizer",), alone=True),
+    "decoder.batch_32": Section("decoder", "batch_32", takes=("tokenizer",)),
     "generation": Section("generation", needs=("tokenizer", "tokenizers")),
     "streams": Section("streams"),
     "comparison": Section("comparison"),
@@ -133,47 +129,38 @@ def _lacking(section: Section, files: dict[str, Path]) -> list[str]:
     ]
 
 
-def _run(names: list[str], every: list[str], files: dict[str, Path], out: Path) -> None:
-    """Saves what each section measured, even one that fails part of the way."""
+def _run(name: str, files: dict[str, Path], out: Path) -> None:
+    """Saves what the section measured, even if it fails part of the way."""
     from benchmarks.table import Table
 
-    failed = False
-    for name in names:
-        section, start = SECTIONS[name], time.perf_counter()
-        print(f"\n[{every.index(name) + 1}/{len(every)}] {name}", flush=True)
-        given = {key: files[key] for key in section.needs + section.takes if key in files}
-        try:
-            module = importlib.import_module(f"benchmarks.{section.module}")
-            getattr(module, section.function)(**given)
-        except Exception:
-            traceback.print_exc()
-            failed = True
-        finally:
-            if records := Table.take_records():
-                results.add(out, {name: records})
-        print(f"\n{name} took {time.perf_counter() - start:.0f} s", flush=True)
-    sys.exit(failed)
-
-
-def _process_of(name: str) -> str:
-    return name if SECTIONS[name].alone else SECTIONS[name].module
+    section = SECTIONS[name]
+    given = {key: files[key] for key in section.needs + section.takes if key in files}
+    try:
+        module = importlib.import_module(f"benchmarks.{section.module}")
+        getattr(module, section.function)(**given)
+    finally:
+        if records := Table.take_records():
+            results.add(out, {name: records})
 
 
 def _run_in_processes(names: list[str], files: dict[str, Path], out: Path) -> list[str]:
-    """Returns the modules, and the sections that run alone, that failed.
+    """Returns the sections that failed.
 
-    Each gets a process, so that its crash, or a profiler that it leaves attached, touches no other.
-    Forking is safe because this process never imports JAX.
+    Each gets a process, so that its crash, or a profiler that it leaves attached, touches no other,
+    and its times do not depend on what ran before. Forking is safe because this process never
+    imports JAX.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for PyTorch
     failed = []
-    for label, group in itertools.groupby(names, _process_of):
-        arguments = list(group), names, files, out
-        process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
+    for number, name in enumerate(names, 1):
+        print(f"\n[{number}/{len(names)}] {name}", flush=True)
+        start = time.perf_counter()
+        process = multiprocessing.get_context("fork").Process(target=_run, args=(name, files, out))
         process.start()
         process.join()
+        print(f"\n{name} took {time.perf_counter() - start:.0f} s", flush=True)
         if process.exitcode:
-            failed.append(label)
+            failed.append(name)
     return failed
 
 

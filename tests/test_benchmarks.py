@@ -54,7 +54,7 @@ def test_results_outlive_failures_and_merge_with_another_run(tmp_path):
     assert (merged / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_each_batch_of_the_decoder_has_its_own_process(tmp_path):
+def test_each_section_has_its_own_process(tmp_path):
     script = """
 import os, runpy, sys, types
 report = lambda: print("process", os.getpid())
