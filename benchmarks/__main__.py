@@ -139,7 +139,7 @@ def _run(name: str, files: dict[str, Path], out: Path) -> None:
         module = importlib.import_module(f"benchmarks.{section.module}")
         getattr(module, section.function)(**given)
     finally:
-        if records := Table.take_records():
+        if records := Table.records():
             results.add(out, {name: records})
 
 

@@ -23,7 +23,6 @@ class Table:
         print(results.line(cells), flush=True)
 
     @classmethod
-    def take_records(cls) -> list[results.Record]:
-        """The tables that were given rows since the last call."""
-        records, cls._records = cls._records, []
-        return [record for record in records if record["rows"]]
+    def records(cls) -> list[results.Record]:
+        """The tables that were given rows in this process."""
+        return [record for record in cls._records if record["rows"]]
